@@ -1,0 +1,26 @@
+"""The exceptions and the warning that the package raises."""
+
+
+class InvalidInputError(ValueError):
+    """The call is wrong on every backend."""
+
+
+class NoBackendError(RuntimeError):
+    """The call is valid, but no allowed backend can serve it."""
+
+
+class BackendWarning(UserWarning):
+    """A plugin is broken, or an accelerator call runs on the slow fallback."""
+
+
+class BackendUnavailable(Exception):
+    """Raised by a backend's probe to say why it cannot run here, and how to change that."""
+
+    def __init__(self, reason: str, fix: str = "") -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.fix = fix
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,149 @@
+"""The records that a plugin hands over, and those that its kernels receive."""
+
+import functools
+import importlib
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_dispatch._device import Device
+
+API_VERSION = 1
+
+Direction = Literal["forward", "backward"]
+
+
+class Result(NamedTuple):
+    """The buffers that a forward fills and a backward reads."""
+
+    out: Tensor
+    lse: Tensor
+    """Contiguous, shape `out.shape[:-1]`, fp32 (fp64 for fp64 input)."""
+    row_max: Tensor | None = None
+    """Like `lse`; present only under `return_stats`."""
+
+
+class Upstream(NamedTuple):
+    """The gradients that arrive for a `Result`."""
+
+    out: Tensor
+    """Any strides, 0 included."""
+    lse: Tensor | None = None
+    """Like `Result.lse`; None when nothing depends on the LSE."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Problem:
+    """A valid call without its data. One object serves all calls that differ only in data."""
+
+    op: str
+    device: Device
+    dtype: torch.dtype
+    head_size: int
+    args: Any
+    """The op's Args, holding meta tensors with the real shapes and strides."""
+    options: frozenset[str] = frozenset()
+    """The optional arguments that differ from their defaults, `scale` aside."""
+    gradients: frozenset[str] = frozenset()
+    """The arguments whose gradients are wanted; empty for inference."""
+    deterministic: bool = False
+    memo: dict[Any, Any] = field(default_factory=dict, repr=False)
+    """For kernels to keep launch configurations in. Never keep tensors here."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """Devices that a kernel runs on. None means any."""
+
+    type: str | None = None
+    vendor: str | None = None
+    architectures: Container[str] | None = None
+    emulated: bool = False
+    """Runs under an interpreter there, so it is used only when asked for by name."""
+
+    def matches(self, device: Device) -> bool:
+        return (
+            self.type in (None, device.type)
+            and self.vendor in (None, device.vendor)
+            and (self.architectures is None or device.architecture in self.architectures)
+        )
+
+    def __str__(self) -> str:
+        words = [word for word in (self.vendor, self.type) if word]
+        if isinstance(self.architectures, Iterable):
+            words.append("/".join(sorted(self.architectures)))
+        elif self.architectures is not None:
+            words.append(str(self.architectures))
+        return " ".join(words) or "any device"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Kernel:
+    """One direction of one op, with its limits as data.
+
+    A forward is `run(problem, args, result)` and a backward is
+    `run(problem, args, result, upstream, grads)`. Both write every element of the buffers that
+    they are given (`result` and `grads` respectively) and modify nothing else.
+    """
+
+    op: str
+    direction: Direction
+    run: Callable[..., None]
+    rank: int | Callable[[Problem], int]
+    """The highest eligible rank wins: `reference` has 0 and `triton` about 100."""
+    targets: Sequence[Target]
+    dtypes: Collection[torch.dtype]
+    head_sizes: Container[int] | None = None
+    options: Collection[str] = ()
+    """Every optional argument that it honours, and "grad:NAME" for each bias that a backward
+    differentiates. "return_lse" says that a forward writes the LSE, or that a backward takes its
+    gradient."""
+    deterministic: bool = False
+    requires: Mapping[str, str] = field(default_factory=dict)
+    """Version specifiers by package name."""
+    private_lse: bool = False
+    """The LSE comes from rounded scores, so the two directions pair only with each other."""
+    name: str = ""
+    """Tells apart a backend's kernels for one op and direction."""
+    check: Callable[[Problem], Iterable[str]] | None = None
+    """Yields a reason for each further limit that the problem breaks."""
+
+    def __post_init__(self) -> None:
+        if self.direction not in ("forward", "backward"):
+            raise ValueError(f"direction is {self.direction!r}; expected 'forward' or 'backward'")
+        if isinstance(self.options, str):
+            raise TypeError(f"options is a string; expected names, such as {{{self.options!r}}}")
+        if isinstance(self.targets, Target) or not all(isinstance(t, Target) for t in self.targets):
+            raise TypeError(f"targets is {self.targets!r}; expected a list of Target records")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Backend:
+    """A named set of kernels."""
+
+    name: str
+    api_version: int
+    """The plugin API version that it was written for, as a literal number."""
+    kernels: Sequence[Kernel]
+    probe: Callable[[], object] | None = None
+    """Raises `BackendUnavailable` if software is missing. It runs once, when first needed."""
+    fallback: bool = False
+    """Slow by design: an accelerator call that lands here warns."""
+
+
+def lazy(path: str) -> Callable[..., Any]:
+    """The function at "module:name", imported on its first call."""
+    module, _, name = path.partition(":")
+
+    @functools.cache
+    def load() -> Callable[..., Any]:
+        function: Callable[..., Any] = getattr(importlib.import_module(module), name)
+        return function
+
+    def run(*args: Any) -> Any:
+        return load()(*args)
+
+    return run

@@ -1,0 +1,1 @@
+"""The built-in ops: one module each, with its arguments, validation and dense reference."""

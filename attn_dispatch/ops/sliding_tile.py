@@ -1,0 +1,159 @@
+"""Video attention in which a tile of queries sees a window of tiles, and the text."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_dispatch._kernel import lazy
+from attn_dispatch.ops import _checks as checks
+from attn_dispatch.ops._formula import masked_attention, qkv_bytes, query_rows
+from attn_dispatch.ops.spec import OpSpec, TensorArg
+
+
+class SlidingTileArgs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    text_len: Tensor | None
+    """`[B or 1]`; None when all text is valid."""
+    canvas: tuple[int, ...]
+    tile: tuple[int, ...]
+    window: tuple[tuple[int, ...], ...]
+    """One triple per query head, cut to the number of tiles on each axis."""
+    order: str
+    scale: float
+
+    @property
+    def tile_counts(self) -> tuple[int, ...]:
+        return _tile_counts(self.canvas, self.tile)
+
+    @property
+    def video_tokens(self) -> int:
+        return math.prod(self.canvas)
+
+
+def _tile_counts(canvas: Sequence[int], tile: Sequence[int]) -> tuple[int, ...]:
+    return tuple(-(-size // step) for size, step in zip(canvas, tile, strict=True))
+
+
+def _windows(window: Any, heads: int, counts: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+    per_head = isinstance(window, tuple | list) and all(isinstance(w, tuple | list) for w in window)
+    if per_head and len(window) != heads:
+        raise checks.wrong(
+            "window", f"has {len(window)} triples", f"one, or one for each of the {heads} heads"
+        )
+    triples = [checks.sizes("window", w, 3) for w in (window if per_head else [window])]
+    for triple in triples:
+        for size, count in zip(triple, counts, strict=True):
+            if size < count and size % 2 == 0:
+                raise checks.wrong(
+                    "window",
+                    f"has {triple}, whose {size} is even and so has no centre",
+                    f"odd sizes, or ones that cover the {tuple(counts)} tiles",
+                    "Windows count tiles, not tokens.",
+                )
+    cut = tuple(tuple(map(min, triple, counts)) for triple in triples)
+    return cut if per_head else cut * heads
+
+
+def normalize(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    canvas: Sequence[int],
+    tile: Sequence[int],
+    window: Sequence[int] | Sequence[Sequence[int]],
+    order: str,
+    text_len: Tensor | None = None,
+    scale: float | None = None,
+) -> SlidingTileArgs:
+    checks.check_self_attention(q, k, v)
+    canvas, tile = checks.sizes("canvas", canvas, 3), checks.sizes("tile", tile, 3)
+    order = checks.one_of("order", order, ("tile", "raster"))
+    if q.shape[2] < math.prod(canvas):
+        expected = f"at least the {math.prod(canvas)} of `canvas` = {canvas}"
+        raise checks.wrong("q", f"has {q.shape[2]} tokens", expected)
+    if order == "tile" and any(size % step for size, step in zip(canvas, tile, strict=True)):
+        fix = 'order="raster" takes any canvas.'
+        raise checks.wrong("tile", f"is {tile}", f"one that divides `canvas` = {canvas}", fix)
+    if text_len is not None and not checks.broadcasts(text_len.shape, q.shape[:1]):
+        raise checks.wrong_shape("text_len", text_len, f"an int or [B] = [{q.shape[0]}]")
+    windows = _windows(window, q.shape[1], _tile_counts(canvas, tile))
+    scale = checks.resolve_scale(scale, q)
+    return SlidingTileArgs(q, k, v, text_len, canvas, tile, windows, order, scale)
+
+
+def check_values(args: SlidingTileArgs, names: Collection[str]) -> None:
+    if args.text_len is not None:
+        text = args.q.shape[2] - args.video_tokens
+        checks.check_range("text_len", args.text_len, text, "the tokens after the video")
+
+
+def window_start(position: Tensor, size: Tensor | int, count: int) -> Tensor:
+    """The first tile that the tile at `position` sees; at a border the window shifts inward."""
+    return (position - size // 2).clamp(min=0).minimum(position * 0 + count - size)
+
+
+def valid_text(args: SlidingTileArgs) -> Tensor:
+    """How many text tokens count: `[B]`."""
+    text = args.q.shape[2] - args.video_tokens
+    if args.text_len is None:
+        return torch.full(args.q.shape[:1], text, device=args.q.device)
+    return args.text_len.clamp(0, text).expand(args.q.shape[0])
+
+
+def _tile_positions(args: SlidingTileArgs, tokens: Tensor) -> list[Tensor]:
+    tokens = tokens.clamp(max=args.video_tokens - 1)
+    if args.order == "tile":
+        return list(torch.unravel_index(tokens // math.prod(args.tile), args.tile_counts))
+    places = torch.unravel_index(tokens, args.canvas)
+    return [place // step for place, step in zip(places, args.tile, strict=True)]
+
+
+def visible(args: SlidingTileArgs, rows: Tensor) -> Tensor:
+    keys = torch.arange(args.k.shape[2], device=rows.device)
+    windows = torch.tensor(args.window, dtype=torch.long, device=rows.device).view(-1, 3, 1, 1)
+    query_tiles, key_tiles = _tile_positions(args, rows[:, None]), _tile_positions(args, keys)
+    in_window = torch.ones((), dtype=torch.bool, device=rows.device)
+    for axis, count in enumerate(args.tile_counts):
+        first = window_start(query_tiles[axis], windows[:, axis], count)
+        in_window = in_window & (first <= key_tiles[axis])
+        in_window = in_window & (key_tiles[axis] < first + windows[:, axis])
+    video = args.video_tokens
+    valid = keys < video + valid_text(args).view(-1, 1, 1, 1)
+    return valid & (in_window | (rows[:, None] >= video) | (keys >= video))
+
+
+def dense(args: SlidingTileArgs, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    rows = query_rows(args.q, rows)
+    return masked_attention(args.q[:, :, rows], args.k, args.v, visible(args, rows), args.scale)
+
+
+def _axis_pairs(length: int, step: int, window: int) -> int:
+    tiles = torch.arange(length, device="cpu") // step
+    first = window_start(tiles, window, -(-length // step))
+    return int((((first + window) * step).clamp(max=length) - first * step).sum())
+
+
+def flops(args: SlidingTileArgs) -> int:
+    batch, heads, length, head_size = args.q.shape
+    within_video = sum(math.prod(map(_axis_pairs, args.canvas, args.tile, w)) for w in args.window)
+    text_to_video = (length - args.video_tokens) * args.video_tokens
+    to_text = length * int(valid_text(args).sum())
+    return 4 * head_size * (batch * (within_video + heads * text_to_video) + heads * to_text)
+
+
+SPEC = OpSpec(
+    name="sliding_tile",
+    tensors=(*map(TensorArg, "qkv"), TensorArg("text_len", "index", 1)),
+    normalize=normalize,
+    check_values=check_values,
+    dense=dense,
+    cases=lazy("attn_dispatch.testing.cases.sliding_tile:cases"),
+    flops=flops,
+    bytes=qkv_bytes,
+)

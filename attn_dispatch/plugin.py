@@ -1,0 +1,50 @@
+"""The plugin API: everything that a backend, a device type or a new op needs."""
+
+from attn_dispatch import dropout
+from attn_dispatch._device import Device, DeviceProbe
+from attn_dispatch._errors import BackendUnavailable, InvalidInputError
+from attn_dispatch._hookspecs import hookimpl
+from attn_dispatch._kernel import (
+    API_VERSION,
+    Backend,
+    Kernel,
+    Problem,
+    Result,
+    Target,
+    Upstream,
+    lazy,
+)
+from attn_dispatch._tensors import accumulation_dtype, device_constant, tf32_allowed
+from attn_dispatch.ops.block_sparse import BlockSparseArgs
+from attn_dispatch.ops.floyd import FloydArgs
+from attn_dispatch.ops.sliding_chunk_2d import SlidingChunk2dArgs
+from attn_dispatch.ops.sliding_tile import SlidingTileArgs
+from attn_dispatch.ops.spec import OpSpec, TensorArg
+from attn_dispatch.ops.split_k import SplitKArgs
+
+__all__ = [
+    "API_VERSION",
+    "Backend",
+    "BackendUnavailable",
+    "BlockSparseArgs",
+    "Device",
+    "DeviceProbe",
+    "FloydArgs",
+    "InvalidInputError",
+    "Kernel",
+    "OpSpec",
+    "Problem",
+    "Result",
+    "SlidingChunk2dArgs",
+    "SlidingTileArgs",
+    "SplitKArgs",
+    "Target",
+    "TensorArg",
+    "Upstream",
+    "accumulation_dtype",
+    "device_constant",
+    "dropout",
+    "hookimpl",
+    "lazy",
+    "tf32_allowed",
+]
