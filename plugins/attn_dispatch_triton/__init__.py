@@ -1,0 +1,21 @@
+"""The `triton` backend: portable GPU kernels. Triton is imported when the first one runs."""
+
+from __future__ import annotations
+
+import importlib.util
+
+from attn_dispatch.plugin import Backend, BackendUnavailable, hookimpl
+from attn_dispatch_triton import floyd
+from attn_dispatch_triton.limits import TRITON_VERSIONS
+
+_FIX = f"install a GPU build of torch, which brings Triton, or: pip install 'triton{TRITON_VERSIONS}'"
+
+
+def probe() -> None:
+    if importlib.util.find_spec("triton") is None:
+        raise BackendUnavailable("Triton is not installed", _FIX)
+
+
+@hookimpl
+def attn_dispatch_backends() -> list[Backend]:
+    return [Backend(name="triton", api_version=1, kernels=floyd.KERNELS, probe=probe)]

@@ -1,0 +1,31 @@
+"""Pivotal attention as stages of matrix products that meet in a bounded workspace."""
+
+import functools
+
+import torch
+
+from attn_dispatch.plugin import lazy
+from attn_dispatch_triton.limits import RANK, triton_kernel
+
+_OPTIONS = frozenset({"mask", "bias", "softcap", "dropout_p"})
+
+_kernel = functools.partial(triton_kernel, op="floyd", head_sizes=range(1, 129), deterministic=True)
+# Holding the k_jk scores in 16 bits saves a third of the forward's workspace traffic. The LSE then
+# belongs to those rounded scores, so it is never handed out.
+_fast = functools.partial(
+    _kernel,
+    name="fast",
+    dtypes=(torch.float16, torch.bfloat16),
+    options=_OPTIONS,
+    private_lse=True,
+)
+_exact = functools.partial(
+    _kernel, name="exact", rank=RANK - 10, options=_OPTIONS | {"return_lse", "return_stats"}
+)
+
+KERNELS = (
+    _fast(direction="forward", run=lazy(f"{__name__}.forward:fast")),
+    _fast(direction="backward", run=lazy(f"{__name__}.backward:fast")),
+    _exact(direction="forward", run=lazy(f"{__name__}.forward:exact")),
+    _exact(direction="backward", run=lazy(f"{__name__}.backward:exact")),
+)

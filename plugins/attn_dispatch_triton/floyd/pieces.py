@@ -1,0 +1,79 @@
+"""Cuts a call into pieces whose workspace stays within a budget."""
+
+import itertools
+from typing import NamedTuple
+
+from torch import Tensor
+
+from attn_dispatch.plugin import FloydArgs, Problem
+from attn_dispatch_triton.floyd.tiles import PIVOT_RUN
+
+# The workspace may take this many times the largest input, and at least SMALLEST_BUDGET bytes.
+# Smaller pieces would have more launches, idle tails and repeated reads of the inputs.
+BUDGET_IN_INPUTS = 4
+SMALLEST_BUDGET = 256 << 20
+
+RUN: int = PIVOT_RUN.value
+
+# The axes of each tensor in FloydArgs; the output and the gradients follow their tensors.
+AXES = {
+    "q": "bhik",
+    "k_ij": "bhij",
+    "v_ij": "bhij",
+    "k_jk": "bhjk",
+    "v_jk": "bhjk",
+    "mask": "bhikj",
+    "bias": "bhikj",
+}
+
+
+class Piece(NamedTuple):
+    """A box of scores. It spans all of k."""
+
+    b: range
+    h: range
+    i: range
+    j: range
+
+    def cut(self, tensor: Tensor, axes: str) -> Tensor:
+        """The part of `tensor`, with the named leading axes, that lies in this piece."""
+        for dim, axis in enumerate(axes):
+            span = getattr(self, axis, None)
+            # An axis that broadcasts, or that the piece covers, stays as it is.
+            if span is not None and tensor.shape[dim] > len(span):
+                tensor = tensor.narrow(dim, span.start, len(span))
+        return tensor
+
+    def cut_args(self, args: FloydArgs) -> FloydArgs:
+        tensors = zip(AXES.values(), args, strict=False)
+        parts = [None if tensor is None else self.cut(tensor, axes) for axes, tensor in tensors]
+        return FloydArgs._make((*parts, *args[len(parts) :]))
+
+
+def _spans(size: int, most: int, multiple: int = 1) -> list[range]:
+    """Near-equal spans of whole multiples, each no longer than `most` or than one multiple."""
+    units = -(-size // multiple)
+    count = -(-units // max(most // multiple, 1))
+    step = -(-units // count) * multiple
+    return [range(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def pieces(problem: Problem, axis: str, bytes_per_score: int) -> list[Piece]:
+    """Whole batch entries if they fit the budget, else whole heads, else parts of `axis`."""
+    key = ("floyd pieces", axis, bytes_per_score)
+    if key not in problem.memo:
+        args = problem.args
+        batch, heads, ni, nk, nj = args.score_shape
+        largest = max(tensor.numel() for tensor in args[:5]) * problem.dtype.itemsize
+        scores = max(BUDGET_IN_INPUTS * largest, SMALLEST_BUDGET) // bytes_per_score
+        padded_nj = -(-nj // RUN) * RUN
+        whole_heads = scores // (ni * nk * padded_nj)
+        spans = (
+            _spans(batch, whole_heads // heads),
+            _spans(heads, whole_heads),
+            _spans(ni, scores // (nk * padded_nj), RUN) if axis == "i" else [range(ni)],
+            _spans(nj, scores // (ni * nk), RUN) if axis == "j" else [range(nj)],
+        )
+        problem.memo[key] = list(itertools.starmap(Piece, itertools.product(*spans)))
+    found: list[Piece] = problem.memo[key]
+    return found

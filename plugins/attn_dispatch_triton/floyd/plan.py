@@ -1,0 +1,139 @@
+"""What the forward and the backward share in setting up the launches for one piece."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.plugin import FloydArgs, Problem, dropout
+from attn_dispatch_triton.floyd import products
+from attn_dispatch_triton.floyd.pieces import RUN, Piece
+from attn_dispatch_triton.floyd.scores import UNIT
+from attn_dispatch_triton.floyd.tuning import Tiling, tiling
+from attn_dispatch_triton.launch import Launch, aligned, row_alignment
+from attn_dispatch_triton.limits import dot_precision
+
+# fp16 scores are held in this unit. A softmax feels only absolute errors, and the subnormals still
+# resolve 2**-12, while the largest score rises from 65,504 to 2.7e8. Larger ones saturate.
+FP16_SCORE_UNIT = 4096.0
+LAYOUT = "ikj"
+
+Strides = tuple[int, ...]
+
+
+def by_i(tensor: Tensor) -> Strides:
+    """(batch, head, slab, row) strides, for the stages that batch over the first matrix axis."""
+    return tensor.stride()[:4]
+
+
+def by_k(tensor: Tensor) -> Strides:
+    """The same for the stages that batch over the second."""
+    batch, head, row, slab, _ = tensor.stride()
+    return batch, head, slab, row
+
+
+def aligned_args(args: FloydArgs) -> FloydArgs:
+    return FloydArgs._make((*map(aligned, args[:5]), *args[5:]))
+
+
+def _broadcast_strides(term: Tensor | None) -> tuple[int | None, ...] | None:
+    if term is None:
+        return None
+    *outer, k, j = (
+        0 if size == 1 else stride for size, stride in zip(term.shape, term.stride(), strict=True)
+    )
+    return *(stride * UNIT.value for stride in outer), k * UNIT.value or None, j
+
+
+class Plan:
+    """The launches for one piece of a call. `args` are already cut to the piece."""
+
+    def __init__(
+        self, problem: Problem, piece: Piece, args: FloydArgs, score_dtype: torch.dtype
+    ) -> None:
+        batch, heads, ni, nk, nj = args.score_shape
+        self.tilings = {stage: tiling(stage, problem) for stage in STAGES}
+        self.dtype = problem.dtype
+        self.score_dtype = score_dtype
+        self.all_heads = batch * heads
+        self.ni, self.nk, self.nj = ni, nk, nj
+        self.keep_scale = 1 / (1 - args.dropout_p)
+
+        runs = -(-nj // RUN)
+        self.scores = self.all_heads * runs * ni * nk * RUN
+        head = runs * ni * nk * RUN
+        i, k, run = {
+            "ikj": (nk * runs * RUN, runs * RUN, RUN),
+            "kij": (runs * RUN, ni * runs * RUN, RUN),
+            "jik": (nk * RUN, RUN, ni * nk * RUN),
+            "ijk": (nk * runs * RUN, RUN, nk * RUN),
+            "kji": (RUN, ni * runs * RUN, ni * RUN),
+        }[LAYOUT]
+        self.work_by_i = (head, i, k, run)
+        self.work_by_k = (head, k, i, run)
+
+        self._common = {
+            "heads": heads,
+            "ni": ni,
+            "nk": nk,
+            "nj": nj,
+            "D": problem.head_size,
+            "ALIGN": row_alignment(problem.head_size, problem.dtype),
+            "PRECISION": dot_precision(problem),
+        }
+        jk_unit = FP16_SCORE_UNIT if score_dtype == torch.float16 else 1.0
+        threshold = dropout.threshold(args.dropout_p)
+        self.softmax_arguments = {
+            "q_strides": by_i(args.q),
+            "k_strides": by_i(args.k_ij),
+            "v_strides": by_i(args.v_ij),
+            "work_strides": self.work_by_i,
+            "mask_strides": _broadcast_strides(args.mask),
+            "bias_strides": _broadcast_strides(args.bias),
+            "scale": args.scale,
+            "jk_unit": jk_unit,
+            "softcap": args.softcap,
+            "origin": tuple(span.start * UNIT.value for span in piece),
+            "threshold": threshold - (threshold >> 31 << 32),  # the same bits as an int32
+            "keep_scale": self.keep_scale,
+        }
+        # Both directions get their k_jk scores from this launch, and so round them alike.
+        self.jk_scores = self.launch(
+            products.jk_products,
+            nk,
+            [ni],
+            pair_strides=by_k(args.q),
+            pivot_strides=by_k(args.k_jk),
+            work_strides=self.work_by_k,
+            out_strides=None,
+            factor=args.scale / jk_unit,
+            SATURATE=score_dtype == torch.float16,
+        )
+
+    def launch(self, kernel: Any, slabs: int, extents: list[int], **arguments: Any) -> Launch:
+        """A launch with a program for each tile of each of `extents` in every slab."""
+        rows, step, warps, stages, *extra = self.tilings[kernel.__name__]
+        if kernel.__name__ == 'ij_gradients':
+            arguments['FLIP'] = True
+        if extra:
+            arguments.update(extra[0])
+        tiles = sum(-(-extent // rows) for extent in extents)
+        grid = (self.all_heads * slabs * tiles,)
+        shape = {"ROWS": rows, "STEP": step, "num_warps": warps, "num_stages": stages}
+        return Launch(kernel, grid, **self._common, **shape, **arguments)
+
+    def score_buffers(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Room for the k_jk scores and for the weights, which overwrite them if they are as wide."""
+        weights = like.new_empty(self.scores)
+        if self.score_dtype.itemsize == self.dtype.itemsize:
+            return weights.view(self.score_dtype), weights
+        return like.new_empty(self.scores, dtype=self.score_dtype), weights
+
+
+STAGES = "jk_products ij_attention jk_output ij_gradients jk_gradients ij_query_gradient".split()
+
+
+def score_bytes(dtype: torch.dtype, score_dtype: torch.dtype) -> int:
+    """What `Plan.score_buffers` takes for one score."""
+    shared = score_dtype.itemsize == dtype.itemsize
+    return dtype.itemsize + (0 if shared else score_dtype.itemsize)

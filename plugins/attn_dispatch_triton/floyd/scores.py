@@ -1,0 +1,96 @@
+"""What happens to a tile of scores between the products and the softmax, and dropout.
+
+`k` and `j` are index tiles that broadcast against the scores, so either may be the row axis.
+"""
+
+# mypy: allow-untyped-defs
+
+import triton
+import triton.language as tl
+
+from attn_dispatch.plugin import dropout
+
+MIX_FIRST = tl.constexpr(dropout.MIX_FIRST)
+MIX_SECOND = tl.constexpr(dropout.MIX_SECOND)
+PIVOT_STEP = tl.constexpr(dropout.PIVOT_STEP)
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+# Origins and the outer strides of masks and biases arrive multiplied by this. Triton compiles again
+# when a member of a tuple moves between 1, a multiple of 16 and neither, as these do with the sizes.
+UNIT = tl.constexpr(16)
+
+
+@triton.jit
+def exp(x):
+    return tl.exp2(x * LOG2_E)
+
+
+@triton.jit
+def _tanh(x):
+    # Near zero the quotient cancels, and the series is exact to fp32.
+    square = x * x
+    series = 62.0 / 2835.0 - square * (1382.0 / 155925.0)
+    series = 2.0 / 15.0 + square * (square * series - 17.0 / 315.0)
+    series = x + x * square * (square * series - 1.0 / 3.0)
+    return tl.where(square < 0.16, series, 1.0 - 2.0 / (exp(2.0 * x) + 1.0))
+
+
+@triton.jit
+def _load_broadcast(tensor, strides, head, heads, i, k, nk, j, nj):
+    """A tile of a mask or bias; only one row of it if the k stride is None."""
+    offset = (head // heads).to(tl.int64) * (strides[0] // UNIT)
+    offset += (head % heads).to(tl.int64) * (strides[1] // UNIT)
+    offset += i.to(tl.int64) * (strides[2] // UNIT)
+    pointers = tensor + offset + j.to(tl.int64) * strides[4]
+    inside = j < nj
+    if strides[3] is not None:
+        pointers = pointers + k.to(tl.int64) * (strides[3] // UNIT)
+        inside = inside & (k < nk)
+    return tl.load(pointers, mask=inside, other=0)
+
+
+@triton.jit
+def visible(mask, strides, head, heads, i, k, nk, j, nj):
+    """Which pivots exist and pass the mask."""
+    if mask is None:
+        seen = j < nj
+    else:
+        seen = _load_broadcast(mask, strides, head, heads, i, k, nk, j, nj) != 0
+    return seen
+
+
+@triton.jit
+def cap_and_bias(scores, softcap, bias, strides, head, heads, i, k, nk, j, nj):
+    """The scores after softcap and bias, and their derivative by the scores before."""
+    slope = 1.0
+    if softcap is not None:
+        ratio = _tanh(scores * (1.0 / softcap))
+        scores = softcap * ratio
+        slope = 1.0 - ratio * ratio
+    if bias is not None:
+        scores += _load_broadcast(bias, strides, head, heads, i, k, nk, j, nj).to(tl.float32)
+    return scores, slope
+
+
+@triton.jit
+def _mix(x):
+    x = (x ^ (x >> 16)) * MIX_FIRST
+    x = (x ^ (x >> 15)) * MIX_SECOND
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def slab_hash(seed, origin, head, heads, i):
+    """The dropout hash up to i. `origin` is the (b, h, i, j) at which this piece starts."""
+    bits = tl.load(seed)
+    state = _mix((bits + head // heads + origin[0] // UNIT).to(tl.uint32))
+    state = _mix(state ^ (bits >> 32).to(tl.uint32))
+    state = _mix(state + (head % heads + origin[1] // UNIT).to(tl.uint32))
+    return _mix(state + (i + origin[2] // UNIT).to(tl.uint32))
+
+
+@triton.jit
+def kept(state, origin, threshold, k, j):
+    """Which weights survive dropout. `threshold` holds the bits of an unsigned number."""
+    pivot = (j + origin[3] // UNIT).to(tl.uint32) * PIVOT_STEP
+    return _mix(_mix(state + k.to(tl.uint32)) ^ pivot) >= threshold.to(tl.uint32)

@@ -1,0 +1,66 @@
+"""Where the Triton kernels run, and how they multiply fp32. Nothing here imports Triton."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from attn_dispatch.plugin import Kernel, Problem, Target, tf32_allowed
+
+RANK = 100
+TRITON_VERSIONS = ">=3.6"
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+OLDEST_NVIDIA = 80  # the first with bf16 tensor cores and asynchronous copies
+
+
+def interpreting() -> bool:
+    """Whether Triton runs its kernels in Python, on the CPU."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def targets() -> tuple[Target, ...]:
+    gpus = (Target(type="cuda", vendor="nvidia"), Target(type="cuda", vendor="amd"))
+    return (*gpus, Target(type="cpu", emulated=True)) if interpreting() else gpus
+
+
+def shared_objections(problem: Problem) -> Iterator[str]:
+    device = problem.device
+    if device.type == "cuda" and device.vendor == "nvidia":
+        if int(device.architecture.removeprefix("sm_")) < OLDEST_NVIDIA:
+            yield f"needs sm_{OLDEST_NVIDIA} or newer, and {device.name} is {device.architecture}"
+    elif device.type == "cpu" and problem.dtype == torch.bfloat16:
+        yield "Triton's interpreter computes bfloat16 wrongly; use float16 or float32"
+
+
+def triton_kernel(
+    *, check: Callable[[Problem], Iterable[str]] | None = None, **fields: Any
+) -> Kernel:
+    """A Kernel with the rank and limits that all here share; `check` adds its own objections."""
+
+    def objections(problem: Problem) -> Iterator[str]:
+        yield from shared_objections(problem)
+        if check is not None:
+            yield from check(problem)
+
+    shared: dict[str, Any] = {
+        "rank": RANK,
+        "targets": targets(),
+        "dtypes": DTYPES,
+        "requires": {"triton": TRITON_VERSIONS},
+    }
+    return Kernel(check=objections, **(shared | fields))
+
+
+def dot_precision(problem: Problem) -> str:
+    """The `input_precision` for `tl.dot`. For fp32 it follows a setting: ask on every call."""
+    if problem.dtype != torch.float32 or problem.device.type == "cpu":
+        return "ieee"
+    if problem.device.vendor == "amd":
+        # AMD's matrix cores multiply true fp32.
+        return "ieee"
+    # Three bf16 pieces hold all 24 bits of an fp32 number, and six tensor-core products of them
+    # are much faster than one product on the scalar units.
+    return "tf32" if tf32_allowed() else "bf16x6"
