@@ -1,0 +1,1 @@
+"""The benchmark: workloads, peers, bars, and the machinery that times them."""

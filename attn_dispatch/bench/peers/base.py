@@ -1,0 +1,46 @@
+"""What the benchmark asks of a peer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+
+class DeclinedError(Exception):
+    """The contender does not do this kind of problem, or not on this machine."""
+
+
+@dataclass(frozen=True)
+class Runner:
+    """A contender, ready to run on one set of inputs."""
+
+    forward: Callable[[], Tensor]
+    # For a peer that works on its own copies of q, k and v, with token i taken from order[i].
+    leaves: Sequence[Tensor] = ()
+    order: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    op: str
+    prepare: Callable[[Any], Runner]
+    """Takes the op's Args and does what a user would do once, which is not timed."""
+    devices: tuple[str, ...] = ("cuda",)
+    no_backward: str = ""
+    """Why it cannot train, if it cannot."""
+    compiles: bool = False
+    """Whether its first call takes long."""
+    retune: Callable[[], None] | None = None
+    """Forgets what an autotuner chose while other processes were using the card."""
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Tensor]:
+    """`function` compiled for each shape that it meets, and never quietly run eagerly."""
+    import torch._dynamo
+
+    torch._dynamo.config.recompile_limit = 256
+    return torch.compile(function, fullgraph=True, dynamic=False)

@@ -1,0 +1,158 @@
+"""Compiles in many processes at once, then times in one of them at a time.
+
+Each job is timed by the process that warmed it up, since tracing a compiled peer again costs
+seconds even with a full disk cache. A contender that crashes or hangs takes only that process with
+it.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from multiprocessing import forkserver
+from multiprocessing.connection import Connection, wait
+
+import torch
+
+from attn_dispatch.bench.measure import blank_row
+from attn_dispatch.bench.peers import PEERS
+from attn_dispatch.bench.plan import Job
+from attn_dispatch.bench.results import Row
+
+MEMORY_PER_WORKER = 8 << 30
+LONGEST_ROW_SECONDS = 900.0
+# Of a time limit: how much the warm-up may use, and how much any one row.
+WARM_UP_SHARE = 0.55
+ROW_SHARE = 0.35
+
+Announce = Callable[[str, Job], None]
+"""Told of each job that is about to be "compiling" or "timing"."""
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+
+
+def start_server(device: str) -> None:
+    """Starts importing what workers need, in the background."""
+    compilers = ["torch._inductor.compile_fx", "triton"] if device == "cuda" else []
+    _CONTEXT.set_forkserver_preload(["attn_dispatch.bench.worker", *compilers])
+    forkserver.ensure_running()
+
+
+def default_workers(device: str) -> int:
+    if device != "cuda":
+        return 1
+    memory = torch.cuda.get_device_properties(device).total_memory
+    return max(1, min(os.cpu_count() or 1, memory // MEMORY_PER_WORKER))
+
+
+def _serve(connection: Connection) -> None:
+    from attn_dispatch.bench.worker import serve  # It changes the environment: not in the parent.
+
+    serve(connection)
+
+
+class _Worker:
+    """A process that is started when needed, and again after it has died."""
+
+    def __init__(self, patience: float) -> None:
+        self.patience = patience
+        self.process: multiprocessing.process.BaseProcess | None = None
+
+    def send(self, job: Job, mode: str, seconds: float | None) -> None:
+        if self.process is None:
+            self.connection, other_end = _CONTEXT.Pipe()
+            self.process = _CONTEXT.Process(target=_serve, args=(other_end,), daemon=True)
+            self.process.start()
+            other_end.close()
+        self.job, self.mode, self.due = job, mode, time.monotonic() + self.patience
+        self.connection.send((job, mode, seconds))
+
+    def receive(self) -> list[Row]:
+        reason = f"no answer in {self.patience:.0f} s"
+        try:
+            if self.connection.poll(max(0, self.due - time.monotonic())):
+                rows: list[Row]
+                rows, healthy = self.connection.recv()
+                if not healthy:
+                    self.stop()
+                return rows
+        except (EOFError, ConnectionError):
+            reason = "its process crashed"
+        self.stop()
+        return [replace(blank_row(self.job, self.mode), status="failed", reason=reason)]
+
+    def stop(self) -> None:
+        if self.process is not None:
+            self.process.kill()
+            self.connection.close()
+            self.process = None
+
+
+def _slow_first(jobs: Sequence[Job]) -> deque[Job]:
+    def quick(job: Job) -> tuple[bool, int]:
+        peer = PEERS.get((job.workload.op, job.contender))
+        return not (peer and peer.compiles), -len(job.workload.modes)
+
+    return deque(sorted(jobs, key=quick))
+
+
+def _warm_up(
+    jobs: Sequence[Job], workers: Sequence[_Worker], until: float, announce: Announce
+) -> tuple[dict[Job, _Worker], dict[tuple[Job, str], list[Row]]]:
+    """Returns who warmed each job up, and the rows that cost a worker its life."""
+    waiting, idle = _slow_first(jobs), list(workers)
+    busy: list[_Worker] = []
+    owners, fatal = {}, {}
+    while True:
+        while waiting and idle and time.monotonic() < until:
+            job, worker = waiting.popleft(), idle.pop()
+            announce("compiling", job)
+            worker.send(job, job.workload.modes[0], None)
+            owners[job] = worker
+            busy.append(worker)
+        if not busy:
+            return owners, fatal
+        soonest = min(worker.due for worker in busy)
+        ready = wait([worker.connection for worker in busy], max(0, soonest - time.monotonic()))
+        for worker in [w for w in busy if w.connection in ready or w.due <= time.monotonic()]:
+            rows, job = worker.receive(), worker.job
+            if worker.process is None:
+                fatal[job, worker.mode] = rows
+            if later := job.workload.modes[job.workload.modes.index(worker.mode) + 1 :]:
+                worker.send(job, later[0], None)
+            else:
+                busy.remove(worker)
+                idle.append(worker)
+
+
+def run(
+    jobs: Sequence[Job],
+    workers: int,
+    seconds: float,
+    time_limit: float,
+    announce: Announce,
+) -> Iterator[Row]:
+    """Yields rows as they are measured. After `time_limit` seconds no further job is started."""
+    start = time.monotonic()
+    pool = [_Worker(min(LONGEST_ROW_SECONDS, ROW_SHARE * time_limit)) for _ in range(workers)]
+    try:
+        until = start + WARM_UP_SHARE * time_limit
+        owners, fatal = _warm_up(jobs if workers > 1 else (), pool, until, announce)
+        for job in sorted(jobs, key=lambda job: job not in owners):
+            if time.monotonic() > start + time_limit:
+                return
+            announce("timing", job)
+            worker = owners.get(job, pool[0])
+            for mode in job.workload.modes:
+                if (job, mode) in fatal:
+                    yield from fatal[job, mode]
+                else:
+                    worker.send(job, mode, seconds)
+                    yield from worker.receive()
+    finally:
+        for worker in pool:
+            worker.stop()

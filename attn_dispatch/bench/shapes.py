@@ -1,0 +1,234 @@
+"""Problem sizes for each op, and the seeded random inputs that they stand for."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from attn_dispatch.ops import block_sparse, floyd, sliding_chunk_2d, sliding_tile, split_k
+from attn_dispatch.ops.spec import OpSpec
+
+Inputs = dict[str, Any]
+"""Keyword arguments for ``attn_dispatch.call``."""
+
+Triple = tuple[int, int, int]
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+class Draw:
+    """Seeded random tensors, so that every contender in every process gets the same inputs."""
+
+    def __init__(self, device: str, dtype: torch.dtype, seed: int = 0) -> None:
+        self.device = device
+        self.dtype = dtype
+        self._source: dict[str, Any] = {
+            "generator": None if device == "meta" else torch.Generator(device).manual_seed(seed),
+            "device": device,
+        }
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=self.dtype, **self._source)
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, **self._source)
+
+    def integers(self, low: int, high: int, count: int) -> Tensor:
+        """``count`` integers from ``low`` to ``high``, both included."""
+        return torch.randint(low, high + 1, (count,), dtype=torch.int32, **self._source)
+
+    def permutation(self, count: int) -> Tensor:
+        return torch.randperm(count, **self._source)
+
+    def qkv(self, *shape: int) -> Inputs:
+        return {name: self.normal(*shape) for name in ("q", "k", "v")}
+
+
+@dataclass(frozen=True)
+class Shape(ABC):
+    """The sizes and options of one problem. Its fields are what ``bench --shape`` can set."""
+
+    spec: ClassVar[OpSpec[Any]]
+
+    batch: int = 1
+    heads: int = 1
+    head_size: int = 64
+    dtype: str = "bf16"
+
+    def inputs(self, device: str) -> Inputs:
+        return self._draw(Draw(device, DTYPES[self.dtype]))
+
+    def leaves(self, inputs: Inputs) -> Inputs:
+        """The differentiable tensors among `inputs`."""
+        return {name: inputs[name] for name in self.spec.names("value", "bias") if name in inputs}
+
+    @abstractmethod
+    def _draw(self, draw: Draw) -> Inputs: ...
+
+
+@dataclass(frozen=True)
+class Floyd(Shape):
+    """``n`` nodes, of which ``rows`` (0: all) are on the I axis.
+
+    ``padded`` gives what a model passes: slices of one projection and a padding mask.
+    """
+
+    spec = floyd.SPEC
+
+    n: int = 100
+    rows: int = 0
+    padded: bool = False
+    dropout: float = 0.0
+
+    def _draw(self, draw: Draw) -> Inputs:
+        batch, heads, n, size = self.batch, self.heads, self.n, self.head_size
+        rows = self.rows or n
+        lengths = zip(self.spec.names("value"), (rows, rows, rows, n, n), strict=True)
+        inputs: Inputs
+        if self.padded:
+            parts = draw.normal(batch, n, n, 5, heads, size).permute(3, 0, 4, 1, 2, 5)
+            inputs = {name: parts[i, :, :, :length] for i, (name, length) in enumerate(lengths)}
+            nodes = draw.integers(max(1, 9 * n // 10), max(1, n - 1), batch)
+            real = torch.arange(n, device=draw.device) < nodes[:, None]
+            inputs["mask"] = real[:, None, :rows, None, None] & real[:, None, None, None, :]
+        else:
+            inputs = {name: draw.normal(batch, heads, length, n, size) for name, length in lengths}
+        if self.dropout:
+            inputs["dropout_p"] = self.dropout
+        return inputs
+
+
+def _top_blocks(scores: Tensor, count: int) -> Tensor:
+    chosen = scores.topk(count, dim=-1).indices
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, chosen, True)
+
+
+@dataclass(frozen=True)
+class BlockSparse(Shape):
+    """Each of ``blocks`` query blocks picks ``top_k`` random key blocks.
+
+    With ``min_keys``, a key block holds from that many to ``block_size`` valid keys.
+    """
+
+    spec = block_sparse.SPEC
+
+    blocks: int = 64
+    top_k: int = 8
+    block_size: int = 64
+    min_keys: int = 0
+
+    def _draw(self, draw: Draw) -> Inputs:
+        inputs = draw.qkv(self.batch, self.heads, self.blocks * self.block_size, self.head_size)
+        scores = draw.uniform(self.batch, self.heads, self.blocks, self.blocks)
+        inputs.update(block_mask=_top_blocks(scores, self.top_k), block_size=self.block_size)
+        if self.min_keys:
+            sizes = draw.integers(self.min_keys, self.block_size, self.blocks)
+            inputs["kv_block_sizes"] = sizes[None]
+        return inputs
+
+
+@dataclass(frozen=True)
+class SmoothVideo(Shape):
+    """A video in 4x4x4 blocks, short at the edges, that pick the ``top_k`` most alike.
+
+    Queries and keys share a spatially smooth field, so neighbouring blocks choose alike, as they
+    do in a trained model.
+    """
+
+    spec = block_sparse.SPEC
+
+    canvas: Triple = (21, 30, 52)
+    top_k: int = 125
+
+    def _draw(self, draw: Draw) -> Inputs:
+        edges = [(side - torch.arange(0, side, 4)).clamp(max=4) for side in self.canvas]
+        sizes = torch.cartesian_prod(*edges).prod(-1).to(draw.device, torch.int32)
+        grid = [len(edge) for edge in edges]
+        coarse = draw.normal(self.batch * self.heads, self.head_size, *(-(-n // 3) for n in grid))
+        field = functional.interpolate(coarse.float(), grid, mode="trilinear")
+        field = field.view(self.batch, self.heads, self.head_size, len(sizes), 1).movedim(2, -1)
+
+        inputs = draw.qkv(self.batch, self.heads, len(sizes) * 64, self.head_size)
+        means = []
+        for name in ("q", "k"):
+            blocks = inputs[name].unflatten(2, (-1, 64)).add_(field.to(draw.dtype))
+            means.append(blocks.mean(3, dtype=torch.float32))
+        mask = _top_blocks(means[0] @ means[1].mT, self.top_k)
+        return {**inputs, "block_mask": mask, "block_size": 64, "kv_block_sizes": sizes[None]}
+
+
+@dataclass(frozen=True)
+class SlidingTile(Shape):
+    """``windows`` holds one window for all heads, or one for each."""
+
+    spec = sliding_tile.SPEC
+
+    canvas: Triple = (18, 48, 80)
+    tile: Triple = (6, 8, 8)
+    windows: tuple[Triple, ...] = ((3, 3, 3),)
+    text: int = 0
+    order: str = "tile"
+
+    def _draw(self, draw: Draw) -> Inputs:
+        tokens = math.prod(self.canvas) + self.text
+        return {
+            **draw.qkv(self.batch, self.heads, tokens, self.head_size),
+            "canvas": self.canvas,
+            "tile": self.tile,
+            "window": self.windows[0] if len(self.windows) == 1 else self.windows,
+            "order": self.order,
+        }
+
+
+@dataclass(frozen=True)
+class SlidingChunk(Shape):
+    """Mode "chunk". ``biases`` adds the relative bias, and the global one if it has tokens."""
+
+    spec = sliding_chunk_2d.SPEC
+
+    grid: tuple[int, int] = (56, 56)
+    window: int = 7
+    num_global: int = 0
+    biases: bool = False
+
+    def _draw(self, draw: Draw) -> Inputs:
+        tokens = self.num_global + math.prod(self.grid)
+        inputs = draw.qkv(self.batch, self.heads, tokens, self.head_size)
+        inputs.update(grid=self.grid, window=self.window, num_global=self.num_global)
+        if self.biases:
+            inputs["rel_bias"] = draw.normal(self.heads, 4 * self.window - 1, 4 * self.window - 1)
+            if self.num_global:
+                inputs["global_bias"] = draw.normal(self.heads, self.num_global)
+        return inputs
+
+
+@dataclass(frozen=True)
+class SplitK(Shape):
+    """``ragged`` draws lengths from 1 to ``keys``; ``page_size`` scatters the cache over pages."""
+
+    spec = split_k.SPEC
+
+    kv_heads: int = 1
+    queries: int = 1
+    keys: int = 4096
+    ragged: bool = False
+    page_size: int = 0
+
+    def _draw(self, draw: Draw) -> Inputs:
+        inputs: Inputs = {"q": draw.normal(self.batch, self.heads, self.queries, self.head_size)}
+        # Drawn before the cache, so that a paged workload has the lengths of its padded twin.
+        if self.ragged:
+            inputs["kv_lens"] = draw.integers(1, self.keys, self.batch)
+        slabs, length = self.batch, self.keys
+        if self.page_size:
+            slabs, length = self.batch * -(-self.keys // self.page_size), self.page_size
+            inputs["page_table"] = draw.permutation(slabs).int().view(self.batch, -1)
+        for name in ("k", "v"):
+            inputs[name] = draw.normal(slabs, self.kv_heads, length, self.head_size)
+        return inputs

@@ -1,0 +1,119 @@
+"""Results and verdicts as cells of text, for the terminal and for the generated page."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from attn_dispatch.bench.bars import HIGHER_IS_BETTER, Verdict
+from attn_dispatch.bench.results import Results, Row
+from attn_dispatch.bench.workloads import YARDSTICKS
+
+
+class Table(NamedTuple):
+    header: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+
+
+def best_peer(results: Results, row: Row) -> Row | None:
+    """The fastest other library on the same workload in the same mode."""
+    peers = [
+        other
+        for other in results.rows
+        if other.key[:3] == row.key[:3]
+        and other.ms is not None
+        and not results.is_ours(other.contender)
+        and other.contender not in YARDSTICKS
+    ]
+    return min(peers, key=lambda peer: peer.ms or 0, default=None)
+
+
+def speedup(results: Results, row: Row) -> float | None:
+    peer = best_peer(results, row)
+    return peer.ms / row.ms if peer and peer.ms and row.ms else None
+
+
+def _figure(value: float) -> str:
+    return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def _time(ms: float) -> str:
+    return f"{_figure(ms * 1e3)} us" if ms < 1 else f"{_figure(ms)} ms"
+
+
+def _memory(size: int | None) -> str:
+    if size is None:
+        return ""
+    return f"{_figure(size / 2**30)} GiB" if size >= 2**30 else f"{_figure(size / 2**20)} MiB"
+
+
+def _rate(row: Row) -> str:
+    # Decoding is bound by memory, and the other ops by arithmetic.
+    value, unit = (
+        (row.terabytes_per_second, "TB/s") if row.op == "split_k" else (row.tflops, "TFLOP/s")
+    )
+    return "" if value is None else f"{_figure(value)} {unit}"
+
+
+def measurements(results: Results, op: str) -> Table:
+    """The timed rows of one op. A star marks the backend that the automatic choice takes."""
+    chosen = {(*row.key[:3], row.chose) for row in results.rows if row.chose}
+    rows = [row for row in results.rows if row.op == op]
+    groups = list(dict.fromkeys(row.key[:3] for row in rows))
+    cells: list[tuple[str, ...]] = []
+    for row in sorted(rows, key=lambda row: groups.index(row.key[:3])):
+        if row.ms is None:
+            continue
+        name = f"{row.contender} ({row.chose})" if row.chose else row.contender
+        ratio = speedup(results, row) if results.is_ours(row.contender) else None
+        cells.append(
+            (
+                row.workload,
+                row.mode,
+                f"{name} *" if row.key in chosen or row.chose else name,
+                _time(row.ms),
+                _rate(row),
+                _memory(row.peak_bytes),
+                "" if ratio is None else f"{ratio:.2f}x",
+            )
+        )
+    return Table(("Workload", "Mode", "Contender", "Time", "Rate", "Memory", "vs peers"), cells)
+
+
+def absences(results: Results) -> Table:
+    """The contenders that gave no figure, one line for each reason."""
+    places: dict[tuple[str, ...], list[str]] = {}
+    for row in results.rows:
+        if row.status != "ok":
+            cause = (row.op, row.contender, f"{row.status}: {row.reason}")
+            places.setdefault(cause, []).append(f"{row.workload} {row.mode}")
+    cells: list[tuple[str, ...]] = [(*cause, ", ".join(at)) for cause, at in places.items()]
+    return Table(("Op", "Contender", "Why", "Where"), cells)
+
+
+def _bar_cells(verdict: Verdict) -> tuple[str, ...]:
+    bar = verdict.bar
+    rival = verdict.rival or bar.baseline or " or ".join(bar.rivals)
+    what, unit = {
+        "speed": (f"speed over {rival}", "x"),
+        "time": (f"time over {rival}", "x"),
+        "memory": (f"memory over {rival}", "x"),
+        "added": (f"time added to {rival}", " us"),
+        "rate": ("rate", " TFLOP/s"),
+    }[bar.measure]
+    limit = f"{'≥' if bar.measure in HIGHER_IS_BETTER else '≤'} {bar.limit:g}{unit}"
+    outcome = {True: "holds", False: "MISSED", None: "open"}[verdict.holds]
+    return (
+        bar.op,
+        f"{bar.workload} {bar.mode}",
+        bar.subject,
+        what,
+        f"{limit} (aim)" if bar.aim else limit,
+        "" if verdict.value is None else f"{_figure(verdict.value)}{unit}",
+        f"{outcome} ({verdict.note})" if verdict.note else outcome,
+    )
+
+
+def bars(verdicts: Iterable[Verdict]) -> Table:
+    header = ("Op", "Workload", "Backend", "Measure", "Bar", "Measured", "Verdict")
+    return Table(header, [_bar_cells(verdict) for verdict in verdicts])

@@ -1,0 +1,110 @@
+"""Time and peak memory of one step."""
+
+from __future__ import annotations
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+Step = Callable[[], object]
+
+FEWEST_REPEATS = 3
+MOST_REPEATS = 500
+# Writing this many times the size of the L2 cache leaves nothing of the inputs in it.
+EVICTION_FACTOR = 4
+CPU_EVICTION_BYTES = 64 << 20
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _gpu_times(step: Step, repeats: int, evict: Tensor) -> list[float]:
+    marks = [[torch.Event("cuda", enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+    stream = torch.accelerator.current_stream()
+    # An event is created by its first use, which would otherwise fall inside the timed region.
+    for _, end in marks:
+        end.record(stream)
+    for start, end in marks:
+        evict.zero_()
+        start.record(stream)
+        step()
+        end.record(stream)
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) for start, end in marks]
+
+
+def _cpu_times(step: Step, repeats: int, evict: Tensor) -> list[float]:
+    times = []
+    for _ in range(repeats):
+        evict.zero_()
+        start = time.perf_counter()
+        step()
+        times.append((time.perf_counter() - start) * 1e3)
+    return times
+
+
+def median_ms(step: Step, device: str, seconds: float) -> tuple[float, int]:
+    """The median time of a warm `step` on a cold cache, and how many repeats fitted `seconds`."""
+    if device == "cuda":
+        times = _gpu_times
+        size = EVICTION_FACTOR * torch.cuda.get_device_properties(device).L2_cache_size
+    else:
+        times, size = _cpu_times, CPU_EVICTION_BYTES
+    evict = torch.empty(size // 4, dtype=torch.int32, device=device)
+    with collector_paused():
+        start = time.perf_counter()
+        samples = times(step, FEWEST_REPEATS, evict)
+        each = (time.perf_counter() - start) / FEWEST_REPEATS
+        more = min(MOST_REPEATS, int(seconds / each)) - FEWEST_REPEATS
+        if more > 0:
+            samples += times(step, more, evict)
+    return statistics.median(samples), len(samples)
+
+
+def peak_bytes(step: Step, device: str) -> int:
+    """The most memory that one `step` adds, its results included."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        # Requested bytes leave out the allocator's rounding, which depends on what ran before.
+        before: int = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        step()
+        return int(torch.cuda.memory_stats()["requested_bytes.all.peak"]) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step()
+    assert profile.kineto_results is not None
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(changes, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak
+
+
+def captured(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """A warm `forward` as the replay of a CUDA graph."""
+    graph = torch.cuda.CUDAGraph()
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        forward()
+    with torch.cuda.graph(graph, stream=side):
+        out = forward()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return out
+
+    return replay

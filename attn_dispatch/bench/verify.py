@@ -1,0 +1,106 @@
+"""Checks a contender against the plain formula in fp64, on sampled queries.
+
+The full formula fits no card at these sizes. An upstream gradient that is zero away from the
+samples makes every gradient computable from the samples alone, so gradients are checked whole.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.bench.peers.base import Runner
+from attn_dispatch.bench.shapes import Inputs, Shape
+from attn_dispatch.ops import floyd
+
+SAMPLED_QUERIES = 49
+
+# Relative error, in norm. These catch a different function, not a lost bit: the peers are held to
+# them too, and the conformance suite is what bounds our own rounding.
+TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 5e-3, torch.float32: 1e-4}
+
+
+class WrongResultError(Exception):
+    pass
+
+
+def _pick(count: int, size: int, device: torch.device) -> Tensor:
+    """About `count` indices below `size`, with both ends."""
+    drawn = torch.randint(size, (count - 2,), generator=torch.Generator().manual_seed(size))
+    return torch.cat([drawn, torch.tensor([0, size - 1])]).unique().to(device)
+
+
+def _floyd_sample(args: floyd.FloydArgs, batch: int, head: int) -> tuple[Tensor, Tensor]:
+    """Some rows and columns of a floyd problem are a smaller floyd problem."""
+    i, k = (_pick(math.isqrt(SAMPLED_QUERIES), size, args.q.device) for size in args.q.shape[2:4])
+    q, k_ij, v_ij, k_jk, v_jk = (tensor[batch, head][None, None] for tensor in args[:5])
+    parts = (q[:, :, i][:, :, :, k], k_ij[:, :, i], v_ij[:, :, i], k_jk[..., k, :], v_jk[..., k, :])
+    mask = None if args.mask is None else args.mask[batch, :, i]
+    exact = floyd.dense(floyd.normalize(*(part.double() for part in parts), mask=mask))[0]
+    return (i[:, None] * args.q.shape[3] + k).flatten(), exact.flatten(0, -2)
+
+
+def _attention_sample(shape: Shape, args: Any, batch: int, head: int) -> tuple[Tensor, Tensor]:
+    given = {name: value for name, value in args._asdict().items() if value is not None}
+    kv_head = head // (args.q.shape[1] // args.k.shape[1])
+    slabs = slice(None) if "page_table" in given else slice(batch, batch + 1)
+    own = {name: given[name][slabs, kv_head, None].double() for name in ("k", "v")}
+    own["q"] = args.q[batch, head][None, None].double()
+    for name in given.keys() & {"kv_lens", "page_table"}:
+        own[name] = given[name][batch, None]
+    for name in given.keys() & {"rel_bias", "global_bias"}:
+        own[name] = given[name][head, None].double()
+    if "block_mask" in given:
+        own["block_mask"] = args.block_mask[batch, head][None, None]
+    if isinstance(given.get("window"), tuple):
+        own["window"] = args.window[head : head + 1]
+    rows = _pick(SAMPLED_QUERIES, args.q.shape[2], args.q.device)
+    dense: Any = shape.spec.dense
+    return rows, dense(args._replace(**own), rows)[0][0, 0]
+
+
+def _sample(shape: Shape, args: Any, batch: int, head: int) -> tuple[Tensor, Tensor]:
+    """Some queries of one head, as flat indices, and their exact outputs."""
+    if isinstance(args, floyd.FloydArgs):
+        return _floyd_sample(args, batch, head)
+    return _attention_sample(shape, args, batch, head)
+
+
+def _relative_error(got: Tensor, expected: Tensor) -> float:
+    norm = torch.linalg.vector_norm
+    error = norm(got - expected, dtype=torch.float32) / norm(expected, dtype=torch.float32)
+    return float(error.nan_to_num(math.inf, math.inf))
+
+
+def check(shape: Shape, inputs: Inputs, runner: Runner, *, gradients: bool) -> float:
+    """Runs `runner` once and returns its largest error, or raises `WrongResultError`."""
+    out, args = runner.forward(), shape.spec.normalize(**inputs)
+    batches, heads = out.shape[:2]
+    places = sorted({(0, 0), (batches // 2, heads // 2), (batches - 1, heads - 1)})
+    samples = [_sample(shape, args, *place) for place in places]
+    rows = samples[0][0] if runner.order is None else runner.order.argsort()[samples[0][0]]
+    got = torch.stack([out[place].flatten(0, -2)[rows] for place in places])
+    expected = torch.stack([exact for _, exact in samples])
+    errors = {"out": _relative_error(got.detach().float(), expected.detach().float())}
+    if gradients:
+        leaves = shape.leaves(inputs)
+        upstream = torch.randn(got.shape, generator=torch.Generator().manual_seed(1)).to(got)
+        grads = torch.autograd.grad(got, runner.leaves or list(leaves.values()), upstream)
+        wanted = torch.autograd.grad(expected, list(leaves.values()), upstream.double())
+        for name, grad, want in zip(leaves, grads, wanted, strict=True):
+            reordered = want if runner.order is None else want[:, :, runner.order]
+            errors[f"d{name}"] = _relative_error(grad, reordered)
+
+    # Each contender draws its own dropout pattern, which shows as noise of a known size.
+    dropout = inputs.get("dropout_p", 0.0)
+    noise = math.sqrt(dropout / (1 - dropout))
+    least, most = noise / 2, 1.5 * noise + TOLERANCE[got.dtype]
+    for name, error in errors.items():
+        if not least <= error <= most:
+            raise WrongResultError(
+                f"{name} has relative error {error:.3g}, outside {least:.3g} to {most:.3g}"
+            )
+    return max(errors.values())

@@ -1,0 +1,162 @@
+"""The standard workloads, as data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from attn_dispatch.bench.shapes import (
+    BlockSparse,
+    Floyd,
+    Shape,
+    SlidingChunk,
+    SlidingTile,
+    SmoothVideo,
+    SplitK,
+)
+
+FORWARD = "forward"
+TRAIN = "train"
+"""Forward plus backward."""
+REPLAY = "replay"
+"""The forward, replayed from a CUDA graph."""
+HOST = "host"
+HOST_GRAD = "host-grad"
+"""Host time of one forward call, without and with inputs that require gradients."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    shape: Shape
+    peers: tuple[str, ...] = ()
+    modes: tuple[str, ...] = (FORWARD, TRAIN)
+
+    @property
+    def op(self) -> str:
+        return self.shape.spec.name
+
+    def variant(self, suffix: str, peers: tuple[str, ...] = (), **changes: Any) -> Workload:
+        return Workload(f"{self.name}-{suffix}", replace(self.shape, **changes), peers, self.modes)
+
+
+# Yardsticks: timed like contenders, but they compute no result of their own.
+NO_OP = "no-op"
+BARE_KERNEL = "kernel"
+KERNEL_WITH_OUTPUTS = "kernel+outputs"
+YARDSTICKS = (NO_OP, BARE_KERNEL, KERNEL_WITH_OUTPUTS)
+
+FLOYDNET = ("floydnet", "floydnet-compiled")
+VSA = ("fastvideo-sm90", "fastvideo-triton", "flex")
+STA = ("fastvideo-sm90", "flex")
+FLEX_ORDERS = ("flex", "flex-chunked")
+DECODERS = ("xformers", "cudnn", "cudnn-packed")
+MASKED_SDPA = ("masked-sdpa",)
+
+_TSP200 = Workload("tsp200", Floyd(heads=6, n=200), (*FLOYDNET, NO_OP))
+_FLOYD = (
+    Workload("npu-shape", Floyd(n=256, rows=16), (*FLOYDNET, NO_OP)),
+    Workload("tsp100", Floyd(heads=6, n=100), (*FLOYDNET, NO_OP)),
+    _TSP200,
+    Workload("molecules", Floyd(batch=48, heads=4, n=40), (*FLOYDNET, NO_OP)),
+    Workload("n512", Floyd(heads=6, n=512), FLOYDNET),
+    Workload("n1024", Floyd(heads=6, n=1024), modes=(TRAIN,)),
+    _TSP200.variant("padded", padded=True),
+    _TSP200.variant("dropout", (*FLOYDNET, NO_OP), dropout=0.15),
+    _TSP200.variant("fp32", (*FLOYDNET, NO_OP), dtype="fp32"),
+)
+
+_BLOCK_SPARSE = (
+    Workload(
+        "small",
+        BlockSparse(heads=16, head_size=128, blocks=53, top_k=6, min_keys=16),
+        (*VSA, NO_OP),
+    ),
+    Workload("480p", BlockSparse(heads=12, head_size=128, blocks=364, top_k=73), VSA),
+    Workload("720p", BlockSparse(heads=40, head_size=128, blocks=1200, top_k=120), VSA),
+    Workload("smooth", SmoothVideo(heads=12, head_size=128, canvas=(21, 30, 52), top_k=125), VSA),
+)
+
+_WAN = SlidingTile(batch=2, heads=24, head_size=128, canvas=(18, 48, 80), tile=(6, 8, 8))
+_HUNYUAN_HEADS = {(5, 3, 3): 10, (1, 6, 10): 7, (3, 3, 5): 4, (5, 1, 10): 2, (5, 6, 1): 1}
+_HUNYUAN_WINDOWS = tuple(window for window, count in _HUNYUAN_HEADS.items() for _ in range(count))
+_TILE_ORDER = (
+    Workload("wan-a", replace(_WAN, windows=((3, 3, 5),)), STA),
+    Workload("wan-b", replace(_WAN, windows=((3, 1, 10),)), STA),
+    Workload(
+        "hunyuan",
+        replace(_WAN, batch=1, canvas=(30, 48, 80), text=256, windows=_HUNYUAN_WINDOWS),
+        STA,
+    ),
+)
+
+_VIL = Workload(
+    "vil",
+    SlidingChunk(batch=64, heads=3, head_size=32, grid=(56, 56), window=7),
+    (*FLEX_ORDERS, NO_OP),
+)
+_SLIDING_CHUNK = (
+    Workload(
+        "fp32",
+        SlidingChunk(batch=2, heads=12, grid=(40, 40), window=8, dtype="fp32"),
+        (*FLEX_ORDERS, NO_OP),
+    ),
+    _VIL,
+    Workload("large", SlidingChunk(batch=8, heads=12, grid=(128, 128), window=8), FLEX_ORDERS),
+    _VIL.variant("biased", dtype="fp16", num_global=1, biases=True),
+)
+
+_BATCH = SplitK(batch=64, heads=32, kv_heads=8, keys=8192, head_size=128)
+_PADDED_CACHE = (
+    Workload("mqa", SplitK(heads=16, keys=4096, head_size=256), DECODERS, (REPLAY,)),
+    Workload("long", replace(_BATCH, batch=1, keys=131072), DECODERS, (REPLAY,)),
+    Workload("batch", _BATCH, DECODERS, (REPLAY,)),
+    Workload("ragged", replace(_BATCH, ragged=True), ("xformers",), (REPLAY,)),
+)
+
+# So small that the device never holds the host back.
+_HOST_BOUND = tuple(
+    Workload("tiny", shape, modes=(HOST, HOST_GRAD))
+    for shape in (
+        Floyd(heads=2, n=20),
+        BlockSparse(heads=2, head_size=128, blocks=4, top_k=2),
+        SlidingTile(heads=2, head_size=128, canvas=(6, 8, 16), windows=((1, 1, 1),)),
+        SlidingChunk(heads=3, head_size=32, grid=(14, 14), window=7),
+        SplitK(heads=32, kv_heads=8, keys=256, head_size=128),
+    )
+)
+
+# 16,384 tokens at a density of 10%, then ten times the tokens at the same window.
+_CPU_BLOCKS = Workload("16k", BlockSparse(heads=2, dtype="fp32", blocks=256, top_k=26), MASKED_SDPA)
+_CPU_TILES = Workload(
+    "16k", SlidingTile(heads=2, dtype="fp32", canvas=(16, 32, 32), tile=(4, 4, 4)), MASKED_SDPA
+)
+_CPU_CHUNKS = Workload(
+    "16k", SlidingChunk(heads=2, dtype="fp32", grid=(128, 128), window=15), MASKED_SDPA
+)
+
+WORKLOADS: dict[str, tuple[Workload, ...]] = {
+    "cuda": (
+        *_FLOYD,
+        *_BLOCK_SPARSE,
+        *_TILE_ORDER,
+        *(workload.variant("raster", order="raster") for workload in _TILE_ORDER),
+        *_SLIDING_CHUNK,
+        *_PADDED_CACHE,
+        *(workload.variant("paged", page_size=16) for workload in _PADDED_CACHE),
+        *_HOST_BOUND,
+    ),
+    "cpu": (
+        Workload("tsp100", Floyd(heads=6, n=100, dtype="fp32"), ("floydnet",)),
+        _CPU_BLOCKS,
+        _CPU_BLOCKS.variant("x10", blocks=2560),
+        _CPU_TILES,
+        _CPU_TILES.variant("x10", canvas=(160, 32, 32)),
+        _CPU_CHUNKS,
+        _CPU_CHUNKS.variant("x10", grid=(1280, 128)),
+        Workload(
+            "ragged", replace(_BATCH, batch=4, dtype="fp32", ragged=True), MASKED_SDPA, (FORWARD,)
+        ),
+    ),
+}
+"""The standard workloads of each device type."""

@@ -1,0 +1,180 @@
+"""`attn-dispatch bench`."""
+
+import datetime
+import importlib.metadata
+import importlib.util
+import math
+import os
+import platform
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+import attn_dispatch
+from attn_dispatch.bench import bars, plan, pool, tables
+from attn_dispatch.bench.peers import PACKAGES
+from attn_dispatch.bench.results import Results, Run
+from attn_dispatch.plugin import InvalidInputError
+
+
+def _listed(values: list[str] | None) -> list[str]:
+    """The values of an option that may be repeated or given with commas."""
+    return [part.strip() for value in values or () for part in value.split(",")]
+
+
+def _check_writable(option: str, path: Path) -> None:
+    if path.is_dir() or not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
+        raise InvalidInputError(f"{option} {path}: expected a file in a folder that can be written")
+
+
+def _check_plot(path: Path) -> None:
+    _check_writable("--plot", path)
+    if importlib.util.find_spec("matplotlib") is None:
+        raise InvalidInputError("--plot needs matplotlib: pip install 'attn-dispatch[plot]'")
+    from attn_dispatch.bench.plot import FORMATS
+
+    if path.suffix[1:].lower() not in FORMATS:
+        raise InvalidInputError(f"--plot {path}: expected a name ending in {', '.join(FORMATS)}")
+
+
+def _versions(device: str) -> dict[str, str]:
+    versions = {
+        "attn-dispatch": attn_dispatch.__version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }
+    for package in ("triton", *PACKAGES):
+        if found := next(iter(importlib.metadata.distributions(name=package)), None):
+            versions[package] = found.version
+    if device == "cuda":
+        versions["cudnn"] = str(torch.backends.cudnn.version())
+    return versions
+
+
+def _blank_results(device: str) -> Results:
+    words = sys.argv[1:]
+    command = shlex.join(["attn-dispatch", *([] if words[:1] == ["bench"] else ["bench"]), *words])
+    backends = [backend.name for backend in attn_dispatch.backends()]
+    run = Run(command, datetime.date.today().isoformat(), _versions(device), backends)
+    if device == "cuda":
+        return Results(device, torch.cuda.get_device_name(), [run])
+    return Results(device, f"{platform.machine()} CPU ({torch.get_num_threads()} threads)", [run])
+
+
+def _print(results: Results) -> None:
+    console = Console()
+    if not console.is_terminal:
+        console.width = 160  # A log has no width to fit.
+    ops = dict.fromkeys(row.op for row in results.rows)
+    shown = {f"{op} on {results.device}": tables.measurements(results, op) for op in ops}
+    shown["No figure"] = tables.absences(results)
+    shown["Bars"] = tables.bars(v for v in bars.verdicts(results) if v.value is not None)
+    for title, (header, rows) in shown.items():
+        if rows:
+            table = Table(*header, title=title, title_justify="left", box=box.SIMPLE_HEAD)
+            for row in rows:
+                table.add_row(*map(Text, row))
+            console.print(table)
+    if any(row.chose for row in results.rows):
+        console.print("* the automatic choice", highlight=False)
+
+
+def bench(
+    op: Annotated[list[str] | None, typer.Argument(help="Ops to time. Default: all.")] = None,
+    workload: Annotated[list[str] | None, typer.Option(help="Only these workloads.")] = None,
+    backend: Annotated[
+        list[str] | None, typer.Option(help="Only these backends and peers; 'auto' is one.")
+    ] = None,
+    mode: Annotated[
+        list[str] | None, typer.Option(help="Only these: forward, train, replay, host, host-grad.")
+    ] = None,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(help="Your own sizes, as changes to a workload: batch=2,heads=4,grid=28x28."),
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="cuda or cpu. Default: cuda if any.")] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save JSON here after every row.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="Save a chart here.")] = None,
+    seconds: Annotated[float, typer.Option(help="Time to spend repeating each row.")] = 0.1,
+    time_limit: Annotated[
+        float | None, typer.Option(help="Start no further row after this many seconds.")
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(help="Processes that compile. Default: what the machine holds.")
+    ] = None,
+) -> None:
+    """Time our backends beside the peers that are installed, and check every result."""
+    try:
+        numbers = {"--seconds": seconds, "--time-limit": time_limit, "--workers": workers}
+        for option, number in numbers.items():
+            if number is not None and not 0 < number < math.inf:
+                raise InvalidInputError(f"{option} is {number}; expected a positive number")
+        if device == "cuda" and not torch.cuda.is_available():
+            raise InvalidInputError("--device cuda: torch sees no GPU; try --device cpu")
+        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        if output:
+            _check_writable("--output", output)
+        if plot:
+            _check_plot(plot)
+        filters = map(_listed, (op, workload, mode, shape))
+        jobs = plan.make_jobs(plan.choose_workloads(device, *filters), device, _listed(backend))
+    except InvalidInputError as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(2) from None
+
+    pool.start_server(device)
+    results = _blank_results(device)
+    workers = min(len(jobs), workers or pool.default_workers(device))
+    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task("starting", total=len(jobs) * (2 if workers > 1 else 1))
+
+        def announce(phase: str, job: plan.Job) -> None:
+            progress.update(task, description=f"{phase} {job}", advance=1)
+
+        limit = time_limit or math.inf
+        for row in pool.run(jobs, workers, seconds, limit, announce):
+            results.rows.append(row)
+            if output:
+                results.save(output)
+
+    if json:
+        typer.echo(results.to_json(), nl=False)
+    else:
+        _print(results)
+    problems = _problems(results, jobs)
+    if plot:
+        from attn_dispatch.bench.plot import save
+
+        try:
+            save(results, plot)
+        except ValueError as error:
+            problems.append(str(error))
+    if problems:
+        typer.echo(f"error: {'; '.join(problems)}", err=True)
+        raise typer.Exit(1)
+
+
+def _problems(results: Results, jobs: list[plan.Job]) -> list[str]:
+    """What makes the command fail. A missed bar does not, and nor does a peer's failure."""
+    done = {(row.op, row.workload, row.contender) for row in results.rows}
+    left = sum((job.workload.op, job.workload.name, job.contender) not in done for job in jobs)
+    failed = {r.contender for r in results.rows if r.status == "failed"}
+    problems = [f"{name} failed" for name in sorted(failed) if results.is_ours(name)]
+    if left:
+        problems.append(f"the time limit left {left} of {len(jobs)} jobs undone")
+    elif all(row.ms is None for row in results.rows):
+        problems.append("nothing could be timed")
+    return problems
