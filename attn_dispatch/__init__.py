@@ -1,0 +1,33 @@
+"""Structured attention on the best kernel that the machine has."""
+
+from attn_dispatch._device import Device
+from attn_dispatch._dispatch import backward, call, explain
+from attn_dispatch._errors import BackendWarning, InvalidInputError, NoBackendError
+from attn_dispatch._functions import block_sparse, floyd, sliding_chunk_2d, sliding_tile, split_k
+from attn_dispatch._inventory import BackendStatus, backends, devices
+from attn_dispatch._merge import merge
+from attn_dispatch._override import use_backend
+from attn_dispatch._selector import Choice
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendStatus",
+    "BackendWarning",
+    "Choice",
+    "Device",
+    "InvalidInputError",
+    "NoBackendError",
+    "backends",
+    "backward",
+    "block_sparse",
+    "call",
+    "devices",
+    "explain",
+    "floyd",
+    "merge",
+    "sliding_chunk_2d",
+    "sliding_tile",
+    "split_k",
+    "use_backend",
+]

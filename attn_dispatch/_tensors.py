@@ -40,7 +40,7 @@ def with_rank(tensor: Tensor, ndim: int) -> Tensor:
 def device_constant(values: Sequence[int], device: torch.device) -> Tensor:
     """An int32 tensor of `values`, made without a sync, also while a CUDA graph is captured."""
     if device.type == "cuda" and len(values) and torch.cuda.is_current_stream_capturing():
-        # A captured copy would read host memory that is gone by the replay; fills carry their value.
+        # A captured copy would read host memory that is gone by the replay; a fill would not.
         filled = {v: torch.full((), v, dtype=torch.int32, device=device) for v in set(values)}
         return torch.stack([filled[value] for value in values])
     return torch.tensor(values, dtype=torch.int32, device="cpu").to(device, non_blocking=True)

@@ -1,12 +1,13 @@
 """The plugin API: everything that a backend, a device type or a new op needs."""
 
-from attn_dispatch import dropout
+from attn_dispatch import dropout, schedules
 from attn_dispatch._device import Device, DeviceProbe
 from attn_dispatch._errors import BackendUnavailable, InvalidInputError
 from attn_dispatch._hookspecs import hookimpl
 from attn_dispatch._kernel import (
     API_VERSION,
     Backend,
+    Direction,
     Kernel,
     Problem,
     Result,
@@ -14,6 +15,7 @@ from attn_dispatch._kernel import (
     Upstream,
     lazy,
 )
+from attn_dispatch._registry import register, unregister
 from attn_dispatch._tensors import accumulation_dtype, device_constant, tf32_allowed
 from attn_dispatch.ops.block_sparse import BlockSparseArgs
 from attn_dispatch.ops.floyd import FloydArgs
@@ -29,6 +31,7 @@ __all__ = [
     "BlockSparseArgs",
     "Device",
     "DeviceProbe",
+    "Direction",
     "FloydArgs",
     "InvalidInputError",
     "Kernel",
@@ -46,5 +49,8 @@ __all__ = [
     "dropout",
     "hookimpl",
     "lazy",
+    "register",
+    "schedules",
     "tf32_allowed",
+    "unregister",
 ]

@@ -1,8 +1,9 @@
 """Argument checks that several ops share."""
 
+import difflib
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -110,3 +111,8 @@ def check_range(name: str, values: Tensor, most: int, meaning: str) -> None:
     outside = values[(values < 0) | (values > most)]
     if outside.numel():
         raise wrong(name, f"holds {int(outside[0])}", f"values from 0 to {most}, {meaning}")
+
+
+def suggestion(name: object, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(str(name), list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""

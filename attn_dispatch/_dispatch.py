@@ -1,0 +1,151 @@
+"""`call`, `backward` and `explain`."""
+
+import sys
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from attn_dispatch import _binding, _opaque, _override, _registry, _selector
+from attn_dispatch._autograd import Attention, outputs
+from attn_dispatch._device import KNOWN_DEVICES, Device
+from attn_dispatch._errors import InvalidInputError
+from attn_dispatch._override import BackendNames, requested
+from attn_dispatch._plan import Plan, find_plan, make_plan, signature
+from attn_dispatch._registry import plans
+from attn_dispatch.ops import _checks as checks
+
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
+
+def _intercepted() -> bool:
+    """Whether a dispatch mode or a transform expects to see every torch op."""
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def call(op: str, /, *args: Any, backend: BackendNames | None = None, **kwargs: Any) -> Any:
+    """Run the op named `op` on the best kernel that the tensors' device has.
+
+    The other arguments are those of the op's own function, such as `attn_dispatch.floyd`.
+    `backend` is a name or an ordered list; nothing outside it is used.
+
+    Raises:
+        InvalidInputError: the call is wrong on every backend.
+        NoBackendError: no allowed backend can serve it.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return _opaque.call(op, args, kwargs, backend)
+    if _intercepted() or not isinstance(op, str):
+        return _uncached_call(None, op, args, kwargs, backend)
+    values = (*args, *kwargs.values())
+    modes = torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()
+    key = signature([op, requested(backend), modes, *kwargs], values)
+    plan = plans.get(key)
+    if plan is None or plan.autocasting():
+        return _uncached_call(key, op, args, kwargs, backend)
+    return _run(plan, values)
+
+
+def _run(plan: Plan, values: tuple[Any, ...]) -> Any:
+    args = plan.args(values)
+    if plan.problem.gradients:
+        return Attention.apply(plan, *args[: len(plan.spec.tensors)])
+    return outputs(plan, plan.forward(args))
+
+
+def _uncached_call(
+    key: Hashable | None, op: str, args: tuple[Any, ...], kwargs: Mapping[str, Any], backend: Any
+) -> Any:
+    spec = _registry.op_spec(op)
+    named = _binding.bind(spec, args, kwargs)
+    tensors = [value for value in named.values() if isinstance(value, Tensor)]
+    _refuse_transforms(tensors)
+    dtensor = sys.modules.get("torch.distributed.tensor")
+    if dtensor is not None and any(isinstance(t, dtensor.DTensor) for t in tensors):
+        from attn_dispatch.distributed._dtensor import call_sharded
+
+        return call_sharded(spec, named, backend)
+    if key is None or torch.jit.is_tracing() or any(type(t) not in _PLAIN_TENSORS for t in tensors):
+        return _opaque.call(op, args, kwargs, backend)
+    gradients = _binding.wanted_gradients(spec.names("value", "bias"), named)
+    settings = requested(backend), gradients, torch.are_deterministic_algorithms_enabled()
+    if _binding.autocast_dtype(named[spec.tensors[0].name]) is None:
+        plan = make_plan(key, spec, named, *settings)
+    else:
+        named = _binding.autocast(spec.names("value"), named)
+        plan = find_plan(op, named, *settings)
+    return _run(plan, tuple(named.values()))
+
+
+def _refuse_transforms(tensors: list[Tensor]) -> None:
+    if torch._C._are_functorch_transforms_active() or (
+        forward_ad._current_level >= 0
+        and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
+    ):
+        raise NotImplementedError(
+            "attn_dispatch supports neither torch.func transforms nor forward-mode derivatives. "
+            "Fold the mapped axis into the batch, and use torch.autograd.grad."
+        )
+
+
+def backward(
+    op: str,
+    grad_out: Tensor,
+    /,
+    *args: Any,
+    out: Tensor,
+    lse: Tensor,
+    grad_lse: Tensor | None = None,
+    backend: BackendNames | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, ...]:
+    """The gradients of a call, without autograd.
+
+    Give the forward's arguments, and the `out` and `lse` that it returned under `return_lse`.
+    The result has one gradient for each of the op's value tensors, in the op's order, and then
+    one for each bias that was given.
+    """
+    for name, tensor in (
+        ("grad_out", grad_out),
+        ("out", out),
+        ("lse", lse),
+        ("grad_lse", grad_lse),
+    ):
+        if not isinstance(tensor, Tensor) and (tensor is not None or name != "grad_lse"):
+            raise checks.wrong(name, f"is of type {type(tensor).__name__}", "a tensor")
+    if kwargs.get("dropout_p"):
+        fix = "Only autograd keeps the forward's dropout pattern."
+        raise checks.wrong("dropout_p", f"is {kwargs['dropout_p']}", "0 in `backward`", fix)
+    options = {n: v for n, v in kwargs.items() if n not in ("return_lse", "return_stats")}
+    return _opaque.backward(op, args, options, backend, (out, lse, grad_out, grad_lse))
+
+
+def explain(
+    op: str,
+    /,
+    *args: Any,
+    backend: BackendNames | None = None,
+    device: Device | str | None = None,
+    **kwargs: Any,
+) -> _selector.Choice:
+    """What `call` would choose for these arguments, and why. No kernel runs.
+
+    `device`, a record or a name such as "a100", stands in for the device of the tensors, which
+    may then be meta tensors.
+    """
+    if isinstance(device, str):
+        device = KNOWN_DEVICES[checks.one_of("device", device.lower(), tuple(KNOWN_DEVICES))]
+    elif device is not None and not isinstance(device, Device):
+        raise InvalidInputError(f"`device` is {device!r}; expected a Device record or a name.")
+    spec = _registry.op_spec(op)
+    named = _binding.autocast(spec.names("value"), _binding.bind(spec, args, kwargs))
+    gradients = _binding.wanted_gradients(spec.names("value", "bias"), named)
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    problem = _binding.describe_call(spec, named, gradients, deterministic, device)
+    return _selector.choose(problem, _override.parse(requested(backend)))

@@ -1,0 +1,56 @@
+"""What this machine has: its devices and backends."""
+
+from dataclasses import dataclass
+
+from attn_dispatch import _registry
+from attn_dispatch._device import Device
+from attn_dispatch._errors import BackendUnavailable
+from attn_dispatch._kernel import Backend
+
+
+@dataclass(frozen=True)
+class BackendStatus:
+    """Whether a backend can run on some device here, and if not, why and what would help."""
+
+    name: str
+    available: bool
+    reason: str = ""
+    fix: str = ""
+    origin: str = ""
+    """The distribution that it came from."""
+
+
+def devices() -> list[Device]:
+    """The devices of this machine, accelerators first."""
+    found = _registry.devices_of()
+    return [*(d for d in _registry.pretended.values() if d not in found), *found]
+
+
+def _missing_hardware(backend: Backend, plugin: _registry.Plugin) -> BackendUnavailable | None:
+    targets = [target for kernel in backend.kernels for target in kernel.targets]
+    if any(target.matches(device) for device in devices() for target in targets):
+        return None
+    for probe in plugin.probes:
+        if failure := _registry.probe_devices(probe)[1]:
+            return BackendUnavailable(failure, "Check the device's driver.")
+    wanted = " or ".join(dict.fromkeys(str(t) for t in targets if not t.emulated))
+    return BackendUnavailable(
+        f"no suitable device: it needs {wanted}" if targets else "it registers no kernel",
+        "Use a machine with such a device, and a torch build that supports it." if targets else "",
+    )
+
+
+def backends() -> list[BackendStatus]:
+    """Every backend, and every plugin that was set aside, with the reason."""
+    statuses = []
+    for plugin in _registry.plugins():
+        failures: dict[str, BackendUnavailable | None] = {
+            backend.name: _registry.missing_software(backend) or _missing_hardware(backend, plugin)
+            for backend in plugin.backends
+        }
+        if plugin.failure is not None:
+            failures[plugin.name] = plugin.failure
+        for name, failure in failures.items():
+            reason, fix = (failure.reason, failure.fix) if failure else ("", "")
+            statuses.append(BackendStatus(name, failure is None, reason, fix, plugin.origin))
+    return statuses

@@ -1,0 +1,277 @@
+"""A validated call with its kernels chosen, ready to run on any data of the same shape."""
+
+import contextlib
+import math
+import operator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch import _binding, _override, _registry, _selector, dropout
+from attn_dispatch._errors import InvalidInputError
+from attn_dispatch._kernel import Problem, Result, Upstream
+from attn_dispatch._tensors import (
+    accumulation_dtype,
+    dense_strides,
+    device_constant,
+    with_rank,
+)
+from attn_dispatch.ops.spec import OpSpec
+
+MAX_PLANS = 1024
+
+_Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
+_new_tuple = tuple.__new__
+
+
+def _no_keys_forward(problem: Problem, args: Any, result: Result) -> None:
+    result.out.zero_()
+    for statistic in (result.lse, result.row_max):
+        if statistic is not None:
+            statistic.fill_(-math.inf)
+
+
+def _no_keys_backward(*call: Any) -> None:
+    for grad in call[-1].values():
+        grad.zero_()
+
+
+def _layout(like: Tensor) -> _Layout:
+    return like.shape, dense_strides(like), like.dtype
+
+
+class Plan:
+    """Everything about a call that does not depend on its data."""
+
+    def __init__(self, spec: OpSpec[Any], named: Mapping[str, Any], problem: Problem) -> None:
+        self.spec, self.problem = spec, problem
+        self.device: torch.device = named[spec.tensors[0].name].device
+        self.forward_kernel: Callable[..., None] = _no_keys_forward
+        self.backward_kernel: Callable[..., None] = _no_keys_backward
+        self.returns_lse = "return_lse" in problem.options
+        self.returns_stats = "return_stats" in problem.options
+
+        meta, count = problem.args, len(spec.tensors)
+        self.args_type = type(meta)
+        self.options = tuple(meta[count:])
+        # Args are picked in one step from the caller's values followed by these constants.
+        self.constants = (None, *self.options)
+        places = {name: place for place, name in enumerate(named)}
+        slots = [places.get(arg.name, len(named)) for arg in spec.tensors]
+        self.pick = operator.itemgetter(
+            *slots, *range(len(named) + 1, len(named) + 1 + len(self.options))
+        )
+        self.has_indices = any(getattr(meta, name) is not None for name in spec.names("index"))
+        self.adapts = any(
+            twin is not None and not self._usable_as_is(named.get(arg.name), twin, arg.role)
+            for arg, twin in zip(spec.tensors, meta, strict=False)
+        )
+
+        self.out_layout = _layout(meta[0])
+        lse = meta[0].new_empty(meta[0].shape[:-1], dtype=accumulation_dtype(problem.dtype))
+        self.lse_layout = _layout(lse)
+        differentiated = (*spec.names("value"), *problem.gradients.intersection(spec.names("bias")))
+        self.grad_layouts = {
+            name: _layout(getattr(meta, name))
+            for name in (differentiated if problem.gradients else ())
+            if getattr(meta, name) is not None
+        }
+        kind = self.device.type
+        self.autocast_type = kind if torch.amp.is_autocast_available(kind) else None
+        self.switches_device = len(_registry.devices_of(kind)) > 1
+
+    def _usable_as_is(self, value: Any, twin: Tensor, role: str) -> bool:
+        return (
+            isinstance(value, Tensor)
+            and (value.ndim, value.dtype, value.device) == (twin.ndim, twin.dtype, self.device)
+            and not (role == "index" and self.device.type == "cpu")
+        )
+
+    @property
+    def is_trivial(self) -> bool:
+        """There is no query, no key or no data, so no kernel need run."""
+        meta = self.problem.args
+        tensors = (getattr(meta, name) for name in self.spec.names("value", "mask", "index"))
+        return self.device.type == "meta" or any(t is not None and not t.numel() for t in tensors)
+
+    def args(self, values: tuple[Any, ...], seed: Tensor | None = None) -> Any:
+        """The kernel's Args from the caller's values, which come in the order first seen."""
+        args = _new_tuple(self.args_type, self.pick(values + self.constants))
+        if self.adapts or (self.has_indices and _override.checks_device_values()):
+            return self._adapted(args, seed)
+        return args
+
+    def _adapted(self, args: Any, seed: Tensor | None) -> Any:
+        fields, literal = list(args), set()
+        for place, arg in enumerate(self.spec.tensors):
+            value = fields[place]
+            if arg.role == "seed" and args.dropout_p:
+                fields[place] = dropout.draw_seed(self.device) if seed is None else seed
+            elif value is not None:
+                if not isinstance(value, Tensor):
+                    value = _binding.host_indices(arg.name, value)
+                    literal.add(place)
+                fields[place] = with_rank(value, arg.ndim)
+        if self.has_indices:
+            self._check_values(self.args_type(*fields))
+            for place, arg in enumerate(self.spec.tensors):
+                value = fields[place]
+                if place in literal:
+                    constant = device_constant(value.flatten().tolist(), self.device)
+                    fields[place] = constant.view(value.shape)
+                elif arg.role == "index" and value is not None:
+                    fields[place] = _binding.kernel_indices(value, self.device)
+        return self.args_type(*fields)
+
+    def _check_values(self, args: Any) -> None:
+        readable = ("cpu", self.device.type) if _override.checks_device_values() else ("cpu",)
+        on_host = {
+            name: tensor.cpu()
+            for name in self.spec.names("index")
+            if (tensor := getattr(args, name)) is not None and tensor.device.type in readable
+        }
+        if on_host and self.spec.check_values is not None:
+            try:
+                self.spec.check_values(args._replace(**on_host), on_host.keys())
+            except InvalidInputError as error:
+                raise InvalidInputError(f"{self.spec.name}: {error}") from None
+
+    def check_saved(self, **saved: Tensor | None) -> None:
+        """Validate the output, LSE and gradients that a caller hands to a backward."""
+        for name, tensor in saved.items():
+            shape, _, dtype = self.lse_layout if name.endswith("lse") else self.out_layout
+            expected = (list(shape), dtype, self.device)
+            if tensor is not None and (list(tensor.shape), tensor.dtype, tensor.device) != expected:
+                raise InvalidInputError(
+                    f"{self.spec.name}: `{name}` is {list(tensor.shape)}, {tensor.dtype}, on "
+                    f"{tensor.device}; expected {list(shape)}, {dtype}, on {self.device}, as the "
+                    "forward returns it."
+                )
+
+    def with_tensors(self, tensors: tuple[Tensor | None, ...]) -> Any:
+        return _new_tuple(self.args_type, tensors + self.options)
+
+    def _empty(self, layout: _Layout) -> Tensor:
+        return torch.empty_strided(layout[0], layout[1], dtype=layout[2], device=self.device)
+
+    def autocasting(self) -> bool:
+        return self.autocast_type is not None and torch.is_autocast_enabled(self.autocast_type)
+
+    @contextlib.contextmanager
+    def _kernel_context(self) -> Iterator[None]:
+        """The tensors' device current, and autocast off: kernels choose their own precision."""
+        with contextlib.ExitStack() as stack:
+            if self.switches_device:
+                stack.enter_context(torch.get_device_module(self.device).device(self.device.index))
+            if self.autocasting():
+                torch.set_autocast_enabled(self.device.type, False)
+                stack.callback(torch.set_autocast_enabled, self.device.type, True)
+            yield
+
+    def _run(self, kernel: Callable[..., None], *call: Any) -> None:
+        elsewhere = self.switches_device and (
+            torch.accelerator.current_device_index() != self.device.index
+        )
+        if elsewhere or self.autocasting():
+            with self._kernel_context():
+                kernel(self.problem, *call)
+        else:
+            kernel(self.problem, *call)
+
+    def forward(self, args: Any) -> Result:
+        row_max = self._empty(self.lse_layout) if self.returns_stats else None
+        buffers = (self._empty(self.out_layout), self._empty(self.lse_layout), row_max)
+        result = _new_tuple(Result, buffers)
+        self._run(self.forward_kernel, args, result)
+        return result
+
+    def backward(
+        self, args: Any, result: Result, grad_out: Tensor | None, grad_lse: Tensor | None
+    ) -> dict[str, Tensor]:
+        if grad_out is None:
+            grad_out = result.out.new_zeros(()).expand_as(result.out)
+        upstream = Upstream(grad_out, None if grad_lse is None else grad_lse.contiguous())
+        grads = {name: self._empty(layout) for name, layout in self.grad_layouts.items()}
+        self._run(self.backward_kernel, args, result, upstream, grads)
+        return grads
+
+
+def row_sum(lse: Tensor, row_max: Tensor) -> Tensor:
+    return torch.exp(lse - row_max.masked_fill(row_max == -math.inf, 0))
+
+
+def signature(key: list[Any], values: Iterable[Any]) -> Hashable:
+    """`key`, extended by everything about the values that a plan may depend on."""
+    for value in values:
+        if isinstance(value, Tensor):
+            try:
+                strides = value.stride()
+            except RuntimeError:
+                return object()  # Sparse or nested: never cached, so validation refuses it.
+            key += (
+                type(value),
+                value.shape,
+                strides,
+                value.dtype,
+                value.device,
+                value.requires_grad,
+            )
+        else:
+            key.append(repr(value))  # Unlike ==, it tells 1 from 1.0 and True, and takes lists.
+    return tuple(key)
+
+
+def make_plan(
+    key: Hashable,
+    spec: OpSpec[Any],
+    named: Mapping[str, Any],
+    request: _override.Request,
+    gradients: Collection[str],
+    deterministic: bool,
+    backward_only: bool = False,
+) -> Plan:
+    """Validate, select and cache under `key`."""
+    with _registry.lock:
+        problem = _binding.describe_call(spec, named, gradients, deterministic)
+        allowed = _override.parse(request)
+        plan = Plan(spec, named, problem)
+        if not plan.is_trivial:
+            choice = _selector.choose(problem, allowed, backward_only=backward_only)
+            _selector.require(choice)
+            _selector.warn_if_slow(choice, allowed)
+            if choice.forward and choice.forward.kernel:
+                plan.forward_kernel = choice.forward.kernel.run
+            if choice.backward and choice.backward.kernel:
+                plan.backward_kernel = choice.backward.kernel.run
+        if len(_registry.plans) >= MAX_PLANS:
+            del _registry.plans[next(iter(_registry.plans))]
+        _registry.plans[key] = plan
+    return plan
+
+
+def find_plan(
+    op: str,
+    named: Mapping[str, Any],
+    request: _override.Request,
+    gradients: tuple[str, ...],
+    deterministic: bool,
+    backward_only: bool = False,
+) -> Plan:
+    """The cached plan for arguments given by name."""
+    key = signature([op, gradients, request, deterministic, backward_only, *named], named.values())
+    plan: Plan | None = _registry.plans.get(key)
+    if plan is None:
+        spec = _registry.op_spec(op)
+        named = _binding.bind(spec, (), named)
+        plan = make_plan(key, spec, named, request, gradients, deterministic, backward_only)
+    return plan
+
+
+def kernel_args(op: str, named: Mapping[str, Any], seed: Tensor | None = None) -> Any:
+    """The validated Args that a kernel would get for arguments given by name."""
+    spec = _registry.op_spec(op)
+    named = _binding.bind(spec, (), named)
+    plan = Plan(spec, named, _binding.describe_call(spec, named, (), False))
+    return plan.args(tuple(named.values()), seed)

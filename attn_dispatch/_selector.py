@@ -1,0 +1,239 @@
+"""Judges every kernel against a problem and picks one for each direction."""
+
+import functools
+import importlib
+import importlib.metadata
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from attn_dispatch import _registry
+from attn_dispatch._errors import BackendUnavailable, BackendWarning, NoBackendError, describe
+from attn_dispatch._kernel import Backend, Direction, Kernel, Problem
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One kernel's answer to a problem. It is eligible when there are no reasons."""
+
+    backend: str
+    direction: Direction
+    reasons: tuple[str, ...] = ()
+    kernel: Kernel | None = None
+    rank: int = 0
+    suits_device: bool = False
+    """Made for the problem's device, whatever else stands in its way."""
+    broken: bool = False
+    """It could have served, but its plugin or software does not work."""
+
+    @property
+    def label(self) -> str:
+        variant = f" ({self.kernel.name})" if self.kernel and self.kernel.name else ""
+        return self.backend + variant
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The outcome of selection. Printing it shows every verdict."""
+
+    problem: Problem
+    verdicts: tuple[Verdict, ...]
+    forward: Verdict | None
+    backward: Verdict | None
+
+    @property
+    def backend(self) -> str | None:
+        """The forward's backend, or None if nothing can serve the call."""
+        return self.forward and self.forward.backend
+
+    @property
+    def backward_backend(self) -> str | None:
+        """The backward's backend; None also when no gradient is wanted."""
+        return self.backward and self.backward.backend
+
+    def outcome(self, verdict: Verdict) -> str:
+        if verdict is self.forward or verdict is self.backward:
+            return "chosen"
+        return "declined: " + "; ".join(verdict.reasons) if verdict.reasons else "eligible"
+
+    def __str__(self) -> str:
+        problem = self.problem
+        facts = [
+            str(problem.dtype),
+            f"shape {list(problem.args[0].shape)}",
+            *sorted(problem.options),
+        ]
+        lines = [f"{problem.op} on {problem.device}: {', '.join(facts)}"]
+        lines += [f"  {v.direction} {v.label}: {self.outcome(v)}" for v in self.verdicts]
+        return "\n".join(lines)
+
+
+@functools.cache
+def _installed_version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        pass
+    try:  # Vendors ship one module under several distribution names.
+        return str(importlib.import_module(package.replace("-", "_")).__version__)
+    except (ImportError, AttributeError):
+        return None
+
+
+def _version_reasons(kernel: Kernel) -> Iterator[str]:
+    for package, specifier in kernel.requires.items():
+        version = _installed_version(package)
+        if version is None:
+            yield f"needs {package}{specifier}, which is not installed"
+        elif not SpecifierSet(specifier).contains(Version(version).base_version):
+            yield f"needs {package}{specifier}, not {version}"
+
+
+def _limit_reasons(kernel: Kernel, problem: Problem) -> Iterator[str]:
+    if problem.dtype not in kernel.dtypes:
+        yield f"takes {', '.join(sorted(map(str, kernel.dtypes)))}, not {problem.dtype}"
+    sizes = kernel.head_sizes
+    if sizes is not None and problem.head_size not in sizes:
+        stepwise = isinstance(sizes, range) and sizes.step == 1
+        known = f"{sizes[0]} to {sizes[-1]}" if isinstance(sizes, range) and stepwise else sizes
+        yield f"takes head sizes {known}, not {problem.head_size}"
+    undeclared = problem.options.difference(kernel.options)
+    if kernel.direction == "backward":
+        undeclared -= {"return_stats"}
+        for name in _registry.op_spec(problem.op).names("bias"):
+            if name in problem.gradients and f"grad:{name}" not in kernel.options:
+                yield f"computes no gradient for `{name}`"
+    elif problem.gradients and not kernel.private_lse and "return_lse" not in kernel.options:
+        yield "writes no LSE, which a backward needs"
+    for name in sorted(undeclared):
+        through_lse = name == "return_lse" and kernel.direction == "backward"
+        yield "takes no gradient through the LSE" if through_lse else f"does not support `{name}`"
+    if kernel.private_lse and "return_stats" in problem.options:
+        yield "its statistics come from rounded scores"
+    if problem.deterministic and not kernel.deterministic:
+        yield "is not deterministic, and torch.use_deterministic_algorithms is on"
+
+
+def _unavailable(failure: BackendUnavailable) -> tuple[str, ...]:
+    return (f"{failure.reason} ({failure.fix})" if failure.fix else failure.reason,)
+
+
+def _judge(backend: Backend, kernel: Kernel, problem: Problem, forced: bool) -> Verdict:
+    verdict = Verdict(backend.name, kernel.direction, kernel=kernel)
+    targets = [target for target in kernel.targets if target.matches(problem.device)]
+    if not targets:
+        wanted = " or ".join(str(target) for target in kernel.targets if not target.emulated)
+        return replace(verdict, reasons=(f"runs on {wanted}, not on {problem.device}",))
+    if not forced and all(target.emulated for target in targets):
+        return replace(verdict, reasons=("is interpreted here, so it runs only when named",))
+    verdict = replace(verdict, suits_device=True)
+    if failure := _registry.missing_software(backend):
+        return replace(verdict, reasons=_unavailable(failure), broken=True)
+    try:
+        if outdated := tuple(_version_reasons(kernel)):
+            return replace(verdict, reasons=outdated, broken=True)
+        reasons = tuple(_limit_reasons(kernel, problem))
+        # A plugin's own check may rely on its declared limits, so it runs only within them.
+        if not reasons and kernel.check is not None:
+            objections = kernel.check(problem)
+            reasons = (objections,) if isinstance(objections, str) else tuple(objections)
+        if reasons:
+            return replace(verdict, reasons=reasons)
+        return replace(verdict, rank=kernel.rank(problem) if callable(kernel.rank) else kernel.rank)
+    except Exception as error:
+        return replace(verdict, reasons=(f"its limits are faulty: {describe(error)}",), broken=True)
+
+
+def _verdicts(
+    problem: Problem, direction: Direction, allowed: Sequence[str] | None
+) -> list[Verdict]:
+    """Every verdict for one direction, the most preferred first."""
+    verdicts = []
+    backends = _registry.backends()
+    for name, backend in backends.items():
+        kernels = [k for k in backend.kernels if (k.op, k.direction) == (problem.op, direction)]
+        if allowed is not None and name not in allowed:
+            verdicts.append(Verdict(name, direction, (f"only {','.join(allowed)} is allowed",)))
+        elif not kernels:
+            verdicts.append(Verdict(name, direction, (f"has no {direction} for {problem.op}",)))
+        else:
+            verdicts += [_judge(backend, k, problem, allowed is not None) for k in kernels]
+    for plugin in _registry.plugins():
+        if plugin.failure and (allowed is None or plugin.name in allowed):
+            reasons = _unavailable(plugin.failure)
+            verdicts.append(Verdict(plugin.name, direction, reasons, broken=True))
+    place = {name: position for position, name in enumerate(allowed or ())}
+    return sorted(verdicts, key=lambda v: (bool(v.reasons), place.get(v.backend, 0), -v.rank))
+
+
+def _pairs(forward: Verdict | None, backward: Verdict) -> bool:
+    if backward.reasons or backward.kernel is None:
+        return False
+    if forward and forward.kernel and forward.kernel.private_lse:
+        return backward.kernel.private_lse and backward.backend == forward.backend
+    return not backward.kernel.private_lse
+
+
+def choose(
+    problem: Problem, allowed: Sequence[str] | None, *, backward_only: bool = False
+) -> Choice:
+    forwards = [] if backward_only else _verdicts(problem, "forward", allowed)
+    backwards = _verdicts(problem, "backward", allowed) if problem.gradients else []
+    if problem.gradients:
+        unpaired = ("no allowed backward pairs with it",)
+        forwards = [
+            f if f.reasons or any(_pairs(f, b) for b in backwards) else replace(f, reasons=unpaired)
+            for f in forwards
+        ]
+    forward = next((verdict for verdict in forwards if not verdict.reasons), None)
+    if forward or backward_only:
+        mismatch = ("does not share the forward's LSE: one of them rounds its scores",)
+        backwards = [
+            b if b.reasons or _pairs(forward, b) else replace(b, reasons=mismatch)
+            for b in backwards
+        ]
+    backward = next((verdict for verdict in backwards if not verdict.reasons), None)
+    served = forward or backward_only
+    return Choice(problem, (*forwards, *backwards), forward, backward if served else None)
+
+
+def require(choice: Choice) -> None:
+    if choice.forward or choice.backward:
+        return
+    if not choice.verdicts:
+        raise NoBackendError("no plugin was found. Install the package: `pip install .`")
+    raise NoBackendError(f"no allowed backend can serve {choice}")
+
+
+_warned: set[str] = set()
+
+
+def _slow_causes(choice: Choice, allowed: Sequence[str] | None) -> Iterator[str]:
+    problem = choice.problem
+    for verdict in choice.verdicts:
+        if verdict.broken:
+            yield f"the backend {verdict.backend!r} is not used: {verdict.reasons[0]}"
+    for chosen in filter(None, (choice.forward, choice.backward)):
+        asked_for = allowed is not None and allowed[0] == chosen.backend
+        if problem.device.type == "cpu" or asked_for:
+            continue
+        if not _registry.backends()[chosen.backend].fallback:
+            continue
+        rivals = [v for v in choice.verdicts if v.direction == chosen.direction and v.reasons]
+        declined = [v for v in rivals if v.suits_device and not v.broken]
+        if declined or not any(v.broken and v.suits_device for v in rivals):
+            why = "; ".join(dict.fromkeys(f"{v.backend} {v.reasons[0]}" for v in declined))
+            yield (
+                f"the {chosen.direction} of {problem.op} on {problem.device} runs on the slow "
+                f"{chosen.backend!r} backend: {why or 'no other backend has a kernel for it there'}"
+            )
+
+
+def warn_if_slow(choice: Choice, allowed: Sequence[str] | None) -> None:
+    for cause in _slow_causes(choice, allowed):
+        if cause not in _warned:
+            _warned.add(cause)
+            warnings.warn(f"attn_dispatch: {cause}", BackendWarning, stacklevel=5)

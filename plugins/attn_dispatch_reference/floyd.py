@@ -1,0 +1,127 @@
+"""floyd, in blocks of (i, k) pairs that each see all pivots."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.plugin import FloydArgs, Problem, Result, Upstream, dropout
+from attn_dispatch_reference.softmax import exponentiate_, max_scores, row_means, weights_
+
+_Slices = tuple[slice, ...]
+
+
+def _blocks(args: FloydArgs) -> Iterator[_Slices]:
+    """Slices of B, H, I and K. Blocks are near square, since each axis batches one matmul."""
+    batch, heads, rows, columns, pivots = args.score_shape
+    pairs = max(1, max_scores(args.q.device) // max(pivots, args.q.shape[4]))
+    height = min(rows, max(math.isqrt(pairs), pairs // columns))
+    width = min(columns, pairs // height)
+    head_step = min(heads, pairs // (height * width))
+    batch_step = pairs // (height * width * head_step) if head_step == heads else 1
+    sizes = zip((batch, heads, rows, columns), (batch_step, head_step, height, width), strict=True)
+    return itertools.product(*(_even_slices(size, most) for size, most in sizes))
+
+
+def _even_slices(size: int, most: int) -> list[slice]:
+    count = -(-size // most)
+    return [slice(size * n // count, size * (n + 1) // count) for n in range(count)]
+
+
+def _broadcast_part(tensor: Tensor, block: _Slices) -> Tensor:
+    sizes = tensor.shape[:4]
+    return tensor[tuple(s if n > 1 else slice(None) for s, n in zip(block, sizes, strict=True))]
+
+
+def _both_terms(left: Tensor, along_i: Tensor, along_k: Tensor) -> Tensor:
+    """`left[i,k] @ (along_i[i] + along_k[k])`, without forming the sum."""
+    return (left @ along_i).add_((left.transpose(2, 3) @ along_k).transpose(2, 3))
+
+
+class _Block:
+    """The operands of one block. Those of `*_jk` are viewed as `[B,H,K,J,D]`."""
+
+    def __init__(self, args: FloydArgs, block: _Slices, dtype: torch.dtype) -> None:
+        self.args, self.block = args, block
+        self.q = args.q[block].to(dtype) * args.scale
+        self.k_ij, self.v_ij = (self.ij(t).to(dtype) for t in (args.k_ij, args.v_ij))
+        self.k_jk, self.v_jk = (self.jk(t).to(dtype) for t in (args.k_jk, args.v_jk))
+
+    def ij(self, tensor: Tensor) -> Tensor:
+        return tensor[self.block[:3]]
+
+    def jk(self, tensor: Tensor) -> Tensor:
+        b, h, _, k = self.block
+        return tensor.transpose(2, 3)[b, h, k]
+
+    def scores(self) -> Tensor:
+        args = self.args
+        scores = _both_terms(self.q, self.k_ij.mT, self.k_jk.mT)
+        if args.softcap is not None:
+            self.tanh = scores.div_(args.softcap).tanh_()
+            scores = self.tanh * args.softcap
+        if args.bias is not None:
+            scores += _broadcast_part(args.bias, self.block).to(scores.dtype)
+        if args.mask is not None:
+            scores.masked_fill_(~_broadcast_part(args.mask, self.block), -math.inf)
+        return scores
+
+    def dropout_factor(self) -> Tensor | None:
+        args = self.args
+        if args.seed is None:
+            return None
+        ranges = [*(range(s.start, s.stop) for s in self.block), range(args.k_ij.shape[3])]
+        keep = dropout.keep_mask(args.seed, args.dropout_p, ranges)
+        return keep.to(self.q.dtype).div_(1 - args.dropout_p)
+
+
+def forward(problem: Problem, args: FloydArgs, result: Result) -> None:
+    for block in _blocks(args):
+        part = _Block(args, block, result.lse.dtype)
+        weights = part.scores()
+        divisor, result.lse[block], peak = exponentiate_(weights)
+        if result.row_max is not None:
+            result.row_max[block] = peak
+        if (factor := part.dropout_factor()) is not None:
+            weights *= factor
+        result.out[block] = _both_terms(weights, part.v_ij, part.v_jk).div_(divisor)
+
+
+def backward(
+    problem: Problem,
+    args: FloydArgs,
+    result: Result,
+    upstream: Upstream,
+    grads: Mapping[str, Tensor],
+) -> None:
+    dtype = result.lse.dtype
+    totals = {
+        name: grad.zero_() if grad.dtype == dtype else torch.zeros_like(grad, dtype=dtype)
+        for name, grad in grads.items()
+        if name != "q"
+    }
+    for block in _blocks(args):
+        part = _Block(args, block, dtype)
+        grad_out = upstream.out[block].to(dtype).contiguous()
+        weights = kept = weights_(part.scores(), result.lse[block])
+        grad_weights = _both_terms(grad_out, part.v_ij.mT, part.v_jk.mT)
+        if (factor := part.dropout_factor()) is not None:
+            kept = weights * factor
+            grad_weights *= factor
+        grad_lse = None if upstream.lse is None else upstream.lse[block]
+        grad_scores = grad_weights.sub_(row_means(result.out[block], grad_out, grad_lse))
+        grad_scores *= weights
+        if "bias" in totals:
+            grad_bias = _broadcast_part(totals["bias"], block)
+            grad_bias += grad_scores.sum_to_size(grad_bias.shape)
+        if args.softcap is not None:
+            grad_scores *= part.tanh.square_().neg_().add_(1)
+        grads["q"][block] = _both_terms(grad_scores, part.k_ij, part.k_jk).mul_(args.scale)
+        for kind, per_pivot, per_pair in (("k", grad_scores, part.q), ("v", kept, grad_out)):
+            part.ij(totals[f"{kind}_ij"]).add_(per_pivot.mT @ per_pair)
+            by_column = per_pivot.transpose(2, 3).mT @ per_pair.transpose(2, 3)
+            part.jk(totals[f"{kind}_jk"]).add_(by_column)
+    for name, total in totals.items():
+        grads[name].copy_(total)

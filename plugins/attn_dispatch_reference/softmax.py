@@ -1,0 +1,33 @@
+"""The softmax arithmetic that all ops share. It works in place on blocks of scores."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def max_scores(device: torch.device) -> int:
+    """Scores in one block: cache-sized on a CPU, enough to hide launches elsewhere."""
+    return 1 << 20 if device.type == "cpu" else 1 << 25
+
+
+def finite(statistic: Tensor) -> Tensor:
+    """A row's maximum or LSE, with 0 for an empty row so that subtracting it gives no NaN."""
+    return statistic.masked_fill(statistic == -math.inf, 0)
+
+
+def exponentiate_(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Turn scores into weights that are not yet normalised; return divisor, LSE and maximum."""
+    peak = scores.amax(-1)
+    total = scores.sub_(finite(peak)[..., None]).exp_().sum(-1)
+    return total.masked_fill(total == 0, 1)[..., None], peak + total.log(), peak
+
+
+def weights_(scores: Tensor, lse: Tensor) -> Tensor:
+    return scores.sub_(finite(lse)[..., None]).exp_()
+
+
+def row_means(out: Tensor, grad_out: Tensor, grad_lse: Tensor | None) -> Tensor:
+    """What the softmax's backward subtracts from each row of weight gradients."""
+    means = (out * grad_out).sum(-1)
+    return (means if grad_lse is None else means - grad_lse)[..., None]
