@@ -1,0 +1,177 @@
+"""The matrix of op x case x backend x device x dtype x direction, and how a cell is run."""
+
+import concurrent.futures
+import functools
+import itertools
+import multiprocessing
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from attn_dispatch import _dispatch, _override, _registry
+from attn_dispatch._errors import BackendWarning, describe
+from attn_dispatch._kernel import Direction, Kernel
+from attn_dispatch._selector import Choice
+from attn_dispatch.ops import _checks as checks
+from attn_dispatch.testing._case import Case, Maker
+from attn_dispatch.testing._verify import Trial
+
+Status = Literal["passed", "interpreted", "declined", "no-hardware", "failed"]
+_DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
+
+
+@dataclass(frozen=True)
+class Cell:
+    op: str
+    case: str
+    backend: str
+    device: str
+    """A torch device; empty where the machine has none for this backend."""
+    dtype: str
+    direction: Direction
+
+    def __str__(self) -> str:
+        parts = (self.op, self.case, self.backend, self.device, self.dtype, self.direction)
+        return "-".join(filter(None, parts))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    cell: Cell
+    status: Status
+    """ "interpreted" is a pass under an interpreter or on a pretended device."""
+    reason: str = ""
+
+
+def _torch_devices(only: str | None) -> list[torch.device]:
+    present = [
+        torch.device("cpu") if record.type == "cpu" else torch.device(record.type, record.index)
+        for record in _registry.devices_of()
+    ]
+    if only is None:  # One of each model is enough.
+        models = {(d.type, _registry.device_record(d).name): d for d in reversed(present)}
+        return list(reversed(models.values()))
+    names = {name: device for device in reversed(present) for name in (device.type, str(device))}
+    return [names[checks.one_of("device", only, sorted(names))]]
+
+
+def _kernels(backend: str, op: str) -> list[Kernel]:
+    record = _registry.backends().get(backend)
+    return [kernel for kernel in record.kernels if kernel.op == op] if record else []
+
+
+def cells(
+    *,
+    backend: str | None = None,
+    device: str | None = None,
+    op: str | None = None,
+    quick: bool = False,
+) -> list[Cell]:
+    """The cells for this machine. `backend` may be a comma-separated list."""
+    backends = _override.parse(backend) or _registry.backends()
+    specs = _registry.ops().values() if op is None else [_registry.op_spec(op)]
+    devices, found = _torch_devices(device), []
+    for spec, name in itertools.product(specs, backends):
+        targets = [target for kernel in _kernels(name, spec.name) for target in kernel.targets]
+        suited = [d for d in devices if any(t.matches(_registry.device_record(d)) for t in targets)]
+        if targets and not suited:
+            found += [Cell(spec.name, "", name, "", "", direction) for direction in _DIRECTIONS]
+        for place, case in itertools.product(suited, spec.cases()):
+            if (quick and not case.quick) or (case.large and place.type == "cpu"):
+                continue
+            found += [
+                Cell(spec.name, case.name, name, str(place), str(dtype).split(".")[1], direction)
+                for dtype in case.dtypes
+                for direction in _DIRECTIONS[: 1 if case.forward_only else 2]
+                if not (place.type == "mps" and dtype == torch.float64)
+            ]
+    return found
+
+
+def _refusal(choice: Choice, cell: Cell) -> str:
+    own = [v for v in choice.verdicts if (v.backend, v.direction) == (cell.backend, cell.direction)]
+    return "; ".join(min((verdict.reasons for verdict in own), key=len))
+
+
+def _run(cell: Cell, case: Case) -> Outcome:
+    train = cell.direction == "backward"
+    trial = Trial(cell.op, case, Maker(getattr(torch, cell.dtype), cell.device), train=train)
+    # A backward needs some forward, which a backend need not have itself.
+    fallbacks = [name for name, backend in _registry.backends().items() if backend.fallback]
+    allowed = [cell.backend, *(fallbacks if train else ())]
+    explain = functools.partial(_dispatch.explain, cell.op, backend=allowed)
+    choice = explain(**trial.call)
+    verdict = choice.backward if train else choice.forward
+    if verdict is None or verdict.kernel is None or verdict.backend != cell.backend:
+        return Outcome(cell, "declined", _refusal(choice, cell))
+    calls = [trial.call]
+    if not train and not trial.call.get("return_stats"):
+        with_lse = {**trial.call, "return_lse": True}
+        if other := explain(**with_lse).forward:
+            calls = [with_lse] if other.kernel is verdict.kernel else [trial.call, with_lse]
+    device = choice.problem.device
+    emulated = trial.make.device in _registry.pretended or all(
+        target.emulated for target in verdict.kernel.targets if target.matches(device)
+    )
+    chosen = [v.kernel for v in (choice.forward, choice.backward) if v and v.kernel]
+    fast_hardware = not emulated and cell.backend not in fallbacks
+    for call in calls:
+        trial.call = call
+        results = trial.run_watched(allowed)
+        trial.judge(results)
+        if fast_hardware and call is calls[0] and all(kernel.deterministic for kernel in chosen):
+            trial.assert_repeats(allowed, results)
+    own_forward = choice.backend == cell.backend
+    if case.replay and fast_hardware and own_forward and device.type == "cuda":
+        trial.assert_replays(allowed)
+    return Outcome(cell, "interpreted" if emulated else "passed")
+
+
+def run_cell(cell: Cell, case: Case | None = None) -> Outcome:
+    """Run one cell, on its op's case of that name unless `case` is given."""
+    if not cell.device:
+        targets = {
+            str(t) for k in _kernels(cell.backend, cell.op) for t in k.targets if not t.emulated
+        }
+        return Outcome(cell, "no-hardware", f"needs {' or '.join(sorted(targets))}")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", BackendWarning)
+            cases = _registry.op_spec(cell.op).cases
+            return _run(cell, case or next(c for c in cases() if c.name == cell.case))
+    except AssertionError as error:
+        return Outcome(cell, "failed", str(error) or "an assertion failed")
+    except Exception as error:
+        return Outcome(cell, "failed", describe(error))
+
+
+def _run_group(group: Sequence[Cell]) -> list[Outcome]:
+    torch.set_num_threads(1)
+    outcomes = [run_cell(cell) for cell in group]
+    if torch.cuda.is_initialized() and all(outcome.status != "failed" for outcome in outcomes):
+        torch.cuda.empty_cache()  # The workers share one card.
+    return outcomes
+
+
+def run_cells(matrix: Sequence[Cell], *, workers: int = 1) -> Iterator[Outcome]:
+    """Outcomes as they finish. Worker processes see installed plugins only."""
+    if workers == 1:
+        yield from map(run_cell, matrix)
+        return
+    # Both directions go to one worker, since the backward's cell compiles the forward too.
+    groups = itertools.groupby(matrix, lambda cell: (cell.op, cell.case, cell.backend, cell.dtype))
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(workers, mp_context=context) as pool:
+        jobs = {pool.submit(_run_group, g): g for g in [list(group) for _, group in groups]}
+        try:
+            for job in concurrent.futures.as_completed(jobs):
+                if (error := job.exception()) is None:
+                    yield from job.result()
+                else:
+                    reason = f"a worker died, here or beside it: {describe(error)}"
+                    yield from (Outcome(cell, "failed", reason) for cell in jobs[job])
+        finally:
+            pool.shutdown(cancel_futures=True)

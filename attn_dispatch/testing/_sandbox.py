@@ -1,0 +1,54 @@
+"""Temporary changes to the machine as the package sees it."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from attn_dispatch import _registry
+from attn_dispatch._device import Device
+
+
+@contextlib.contextmanager
+def plugged_in(plugin: object, name: str = "temporary") -> Iterator[None]:
+    """Register a module or object with hook implementations for the length of the block."""
+    _registry.register(plugin, name)
+    try:
+        yield
+    finally:
+        _registry.unregister(name)
+
+
+@contextlib.contextmanager
+def pretend_device(device: Device) -> Iterator[None]:
+    """Within the block, selection takes CPU tensors to be on `device`."""
+    _registry.plans.clear()
+    try:
+        with mock.patch.dict(_registry.pretended, {torch.device("cpu"): device}):
+            yield
+    finally:
+        _registry.plans.clear()
+
+
+@contextlib.contextmanager
+def poisoned_memory() -> Iterator[None]:
+    """Make uninitialised float tensors NaN, so that an element never written shows."""
+
+    def poisoning(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def allocate_nan(*args: Any, **kwargs: Any) -> Tensor:
+            tensor = allocate(*args, **kwargs)
+            if tensor.is_floating_point() and not tensor.is_meta:
+                tensor.detach().fill_(math.nan)
+            return tensor
+
+        return allocate_nan
+
+    with contextlib.ExitStack() as stack:
+        for name in ("empty", "empty_like", "empty_strided"):
+            stack.enter_context(mock.patch.object(torch, name, poisoning(getattr(torch, name))))
+        stack.enter_context(mock.patch.object(Tensor, "new_empty", poisoning(Tensor.new_empty)))
+        yield

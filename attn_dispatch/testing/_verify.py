@@ -1,0 +1,161 @@
+"""Runs one case on one backend and compares it with the op's dense formula."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch import _binding, _dispatch, _registry, dropout
+from attn_dispatch._plan import kernel_args
+from attn_dispatch._tensors import accumulation_dtype
+from attn_dispatch.testing._accuracy import Expected, assert_accurate, assert_zero, largest_logit
+from attn_dispatch.testing._case import Case, Maker
+from attn_dispatch.testing._sandbox import poisoned_memory
+
+_DROPOUT_SEED = 7
+
+
+def dense(op: str, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    """Output and LSE by the op's plain formula, in the inputs' dtype. For small inputs."""
+    spec = _registry.op_spec(op)
+    return spec.dense(kernel_args(op, _binding.bind(spec, args, kwargs)))
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+class Trial:
+    """A case's data, with what it takes to run it and to judge the results."""
+
+    def __init__(self, op: str, case: Case, make: Maker, *, train: bool) -> None:
+        self.spec, self.case, self.make = _registry.op_spec(op), case, make
+        self.call = dict(case.build(make))
+        self.wanted = [
+            name
+            for name in (self.spec.names("value", "bias") if train else ())
+            if self.call.get(name) is not None and name not in case.frozen
+        ]
+        for name in self.wanted:
+            self.call[name] = self.call[name].detach().requires_grad_()
+        self.upstream: list[Tensor] = []
+        if train:
+            self.call.pop("return_stats", None)
+            shape = self.call[self.spec.tensors[0].name].shape
+            grad_out = make.randn(*shape)
+            self.upstream = [case.grad_out(grad_out) if case.grad_out else grad_out]
+            if case.lse_gradient:
+                self.call["return_lse"] = True
+                self.upstream.append(make.randn(*shape[:-1]).to(accumulation_dtype(make.dtype)))
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in self.call.items() if isinstance(value, Tensor)}
+
+    def run(self, backend: Sequence[str]) -> dict[str, Tensor]:
+        returned = _dispatch.call(self.spec.name, **self.call, backend=backend)
+        outputs = returned if isinstance(returned, tuple) else (returned,)
+        names = ("out", "row_max", "row_sum") if len(outputs) == 3 else ("out", "lse")
+        results = {name: t.detach() for name, t in zip(names, outputs, strict=False)}
+        if self.wanted:
+            inputs = [self.call[name] for name in self.wanted]
+            grads = torch.autograd.grad(outputs, inputs, self.upstream)
+            results |= {f"grad_{n}": grad for n, grad in zip(self.wanted, grads, strict=True)}
+        return results
+
+    def run_watched(self, backend: Sequence[str]) -> dict[str, Tensor]:
+        """Run on poisoned memory, and see that the inputs come back unchanged."""
+        watched = self.tensors() | {f"upstream {n}": t for n, t in enumerate(self.upstream)}
+        before = {name: tensor.detach().clone() for name, tensor in watched.items()}
+        self._seed_dropout()
+        with poisoned_memory():
+            results = self.run(backend)
+        for name, tensor in watched.items():
+            if not _same(tensor.detach(), before[name]):
+                raise AssertionError(f"the input `{name}` was modified")
+        return results
+
+    def _seed_dropout(self) -> None:
+        if self.call.get("dropout_p"):
+            torch.manual_seed(_DROPOUT_SEED)
+
+    def _formula(self, *, exact: bool) -> dict[str, Tensor]:
+        # Few accelerators have fp64.
+        device = self.make.device if self.make.device.type == "cuda" else torch.device("cpu")
+        call = dict(self.call)
+        for name, tensor in self.tensors().items():
+            moved = tensor.detach().to(device)
+            call[name] = moved.double() if exact and moved.is_floating_point() else moved
+            call[name].requires_grad_(name in self.wanted)
+        self._seed_dropout()
+        seed = dropout.draw_seed(self.make.device).to(device) if call.get("dropout_p") else None
+        args = kernel_args(self.spec.name, call, seed)
+        outputs = self.spec.dense(args)
+        values = {"out": outputs[0].detach(), "lse": outputs[1].detach()}
+        if call.get("return_stats") and self.spec.row_max:
+            values["row_max"] = self.spec.row_max(args)
+        if not self.wanted:
+            return values
+
+        def gradients(prefix: str, of: Sequence[Tensor], upstream: Sequence[Tensor]) -> None:
+            inputs = [call[name] for name in self.wanted]
+            grads = torch.autograd.grad(
+                of, inputs, upstream, retain_graph=True, materialize_grads=True
+            )
+            values.update({prefix + name: g for name, g in zip(self.wanted, grads, strict=True)})
+
+        upstream = [g.to(device).to(t.dtype) for g, t in zip(self.upstream, outputs, strict=False)]
+        gradients("grad_", outputs[: len(upstream)], upstream)
+        if exact:
+            # The softmax's backward subtracts `out . grad_out` from each row. That term reaches
+            # the inputs just as a gradient of the LSE does.
+            gradients("cancelling_grad_", outputs[1:], [(values["out"] * upstream[0]).norm(dim=-1)])
+        return values
+
+    def judge(self, results: Mapping[str, Tensor]) -> None:
+        exact, plain = self._formula(exact=True), self._formula(exact=False)
+        logit, empty = largest_logit(exact["lse"]), exact["lse"] == -math.inf
+        compared = dict(results)
+        if "row_sum" in compared:
+            compared["lse"] = compared["row_max"] + compared.pop("row_sum").log()
+        for name, result in compared.items():
+            cancelling, dtype = exact.get(f"cancelling_{name}"), self.make.dtype
+            if name in ("lse", "row_max"):
+                cancelling, dtype = torch.ones_like(exact[name]), accumulation_dtype(dtype)
+            elif torch.finfo(result.dtype).eps > torch.finfo(dtype).eps:
+                dtype = result.dtype  # A bias may be coarser than the values.
+            assert_accurate(
+                name, result, Expected(exact[name], plain[name], cancelling, dtype, logit)
+            )
+        for name in ("out", f"grad_{self.spec.tensors[0].name}"):
+            if name in results:
+                assert_zero(name, results[name], empty, "for a query with no key")
+        for name in self.wanted:
+            padding = self.call[name].detach().isnan()
+            assert_zero(f"grad_{name}", results[f"grad_{name}"], padding, "on padding")
+        if self.case.expect is not None:
+            self.case.expect(self.call, results)
+
+    def assert_repeats(self, backend: Sequence[str], results: Mapping[str, Tensor]) -> None:
+        for name, again in self.run_watched(backend).items():
+            if not _same(again, results[name]):
+                raise AssertionError(f"{name} differs between runs of a deterministic kernel")
+
+    def assert_replays(self, backend: Sequence[str]) -> None:
+        """Capture a CUDA graph, which fails on a sync or a wrong stream, and replay on new data."""
+        stream = torch.cuda.Stream(self.make.device)
+        stream.wait_stream(torch.cuda.current_stream(self.make.device))
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(self.make.device), torch.cuda.stream(stream):
+            self.run(backend)
+            with torch.cuda.graph(graph, stream=stream):
+                results = self.run(backend)
+        second = self.case.build(Maker(self.make.dtype, self.make.device, second=True))
+        for name, tensor in self.tensors().items():
+            tensor.detach().copy_(second[name])
+        graph.replay()
+        try:
+            self.judge(results)
+        except AssertionError as error:
+            raise AssertionError(f"after a CUDA graph replay, {error}") from None

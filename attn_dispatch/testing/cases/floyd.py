@@ -1,0 +1,125 @@
+"""Conformance cases for floyd."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from attn_dispatch.testing._case import Case, Maker
+from attn_dispatch.testing.cases._common import BRAIN, HALF, SINGLE, assert_near, shared_cases
+
+NAMES = ("q", "k_ij", "v_ij", "k_jk", "v_jk")
+
+
+def operands(
+    make: Maker, b: int, h: int, i: int, k: int, j: int, head_size: int = 64, std: float = 1.0
+) -> dict[str, Any]:
+    return {
+        "q": make.randn(b, h, i, k, head_size, std=std),
+        "k_ij": make.randn(b, h, i, j, head_size, std=std),
+        "v_ij": make.randn(b, h, i, j, head_size),
+        "k_jk": make.randn(b, h, j, k, head_size, std=std),
+        "v_jk": make.randn(b, h, j, k, head_size),
+    }
+
+
+def _small(make: Maker, head_size: int = 64, std: float = 1.0) -> dict[str, Any]:
+    return operands(make, 1, 2, 5, 7, 19, head_size, std)
+
+
+def _with(**options: Callable[[Maker], Any]) -> Callable[[Maker], dict[str, Any]]:
+    """B=2, H=2, I=3, K=4, J=21."""
+    return lambda m: operands(m, 2, 2, 3, 4, 21) | {n: make(m) for n, make in options.items()}
+
+
+def _padded_batch(make: Maker) -> dict[str, Any]:
+    """As a model calls it: slices of one projection, and graphs of different sizes."""
+    parts = make.randn(2, 9, 9, 5, 2, 64).permute(3, 0, 4, 1, 2, 5)
+    real = torch.arange(9, device=make.device) < make.ints(
+        [[4], [7]] if make.second else [[9], [5]]
+    )
+    mask = (real[:, :, None] & real[:, None, :])[:, None, :, None, :]
+    return dict(zip(NAMES, parts, strict=True), mask=mask)
+
+
+def _holed_bias(make: Maker) -> torch.Tensor:
+    bias = make.randn(2, 1, 3, 4, 21).masked_fill(make.chance(2, 1, 3, 4, 21, p=0.3), -math.inf)
+    bias[0, 0, 1, 2] = -math.inf
+    return bias
+
+
+def _mean_of_pivots(value: float, name: str, **options: Callable[[Maker], Any]) -> Case:
+    """With q = 0 and v_ij = j, the output is the weighted mean of 0, 1, 2 and 3."""
+
+    def build(make: Maker) -> dict[str, Any]:
+        call = operands(make, 1, 1, 4, 4, 4)
+        call["q"].zero_()
+        call["v_jk"].zero_()
+        call["v_ij"].copy_(make.ints([[0], [1], [2], [3]]))
+        return call | {option: made(make) for option, made in options.items()}
+
+    return Case(name, build, (HALF, SINGLE), expect=lambda _, got: assert_near(got["out"], value))
+
+
+def _opposite_values(make: Maker) -> dict[str, Any]:
+    call = _small(make)
+    call["v_ij"].fill_(1)
+    call["v_jk"].fill_(-1)
+    return call | {"dropout_p": 0.15}
+
+
+def cases() -> Iterator[Case]:
+    yield from shared_cases(_small, 128)
+    yield Case("one_of_each", lambda m: operands(m, 1, 1, 1, 1, 1), (HALF, SINGLE))
+    yield Case("many_pivots", lambda m: operands(m, 1, 1, 2, 3, 300), (HALF, BRAIN))
+    yield Case("many_rows", lambda m: operands(m, 1, 1, 131, 2, 5), (HALF, BRAIN))
+    yield Case("many_columns", lambda m: operands(m, 1, 1, 2, 131, 5), (HALF, BRAIN))
+    yield Case("padded_batch", _padded_batch, quick=True, replay=True)
+    yield Case("mask_full", _with(mask=lambda m: m.chance(2, 2, 3, 4, 21, p=0.1)), quick=True)
+    yield Case("mask_pivots", _with(mask=lambda m: m.chance(21)), (HALF, BRAIN))
+    yield Case("mask_columns", _with(mask=lambda m: m.chance(2, 1, 4, 1)), (HALF,))
+    yield Case("bias", _with(bias=lambda m: m.randn(2, 1, 4, 21).float()), quick=True)
+    yield Case("bias_frozen", _with(bias=_holed_bias), frozen=["bias"])
+    yield Case("softcap", _with(softcap=lambda _: 2.0), quick=True)
+    yield Case("dropout", _with(dropout_p=lambda _: 0.15), quick=True)
+    yield Case(
+        "stats",
+        _with(return_stats=lambda _: True, mask=lambda m: m.chance(2, 1, 3, 1, 21, p=0.08)),
+        forward_only=True,
+        quick=True,
+    )
+    yield Case(
+        "everything",
+        _with(
+            mask=lambda m: m.chance(2, 1, 3, 1, 21),
+            bias=_holed_bias,
+            softcap=lambda _: 5.0,
+            dropout_p=lambda _: 0.3,
+        ),
+        (BRAIN, SINGLE),
+        frozen=["bias"],
+        lse_gradient=True,
+    )
+    yield Case(
+        "scores_past_fp16",
+        lambda make: _small(make, std=300.0),
+        (BRAIN, SINGLE),
+        forward_only=True,
+    )
+    yield _mean_of_pivots(1.5, "known_mean")
+    yield _mean_of_pivots(1.0, "known_masked_mean", mask=lambda m: m.ints([1, 1, 1, 0]).bool())
+    yield _mean_of_pivots(2.125, "known_biased_mean", bias=lambda m: m.ints([1, 1, 2, 4]).log())
+    yield Case(
+        "one_dropout_pattern",
+        _opposite_values,
+        (SINGLE,),
+        forward_only=True,
+        expect=lambda _, got: assert_near(got["out"], 0.0, scale=1.0),
+    )
+    yield Case("large_grid", lambda m: operands(m, 512, 4, 33, 33, 33, 16), (HALF,), large=True)
+    yield Case(
+        "npu_shape",
+        lambda m: operands(m, 1, 1, 16, 256, 256) | {"mask": m.chance(1, 1, 16, 1, 256, p=0.8)},
+        (BRAIN,),
+    )

@@ -1,0 +1,111 @@
+"""Conformance cases for split_k."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from attn_dispatch.testing._case import Case, Maker, pad_with_nan
+from attn_dispatch.testing.cases._common import BRAIN, HALF, shared_cases
+
+
+def cache(
+    make: Maker,
+    capacity: int,
+    lens: Sequence[int],
+    starts: Sequence[int] | None = None,
+    *,
+    heads: int = 4,
+    kv_heads: int = 2,
+    queries: int = 1,
+    head_size: int = 64,
+    std: float = 1.0,
+) -> dict[str, Any]:
+    call = make.qkv(
+        len(lens), heads, queries, head_size, kv_heads=kv_heads, kv_length=capacity, std=std
+    )
+    keys = torch.arange(capacity, device=make.device)
+    call["kv_lens"] = make.ints(lens)
+    padding = keys >= call["kv_lens"][:, None]
+    if starts is not None:
+        call["kv_starts"] = make.ints(starts, torch.int64)
+        padding |= keys < call["kv_starts"][:, None]
+    return pad_with_nan(call, padding)
+
+
+def paged(make: Maker, call: dict[str, Any], page_size: int) -> dict[str, Any]:
+    """The same cache in shuffled pages, with rubbish in the unused entries of the table."""
+    batch, _, capacity, _ = call["k"].shape
+    table = make.permutation(batch * capacity // page_size)
+    for name in "kv":
+        pages = call[name].unflatten(2, (-1, page_size)).transpose(1, 2).flatten(0, 1)
+        call[name] = torch.full_like(pages, math.nan).index_copy_(0, table, pages)
+    first = torch.arange(0, capacity, page_size, device=make.device)
+    rubbish = torch.where(first // page_size % 2 == 0, -1, 2**30)
+    table = torch.where(first < call["kv_lens"][:, None], table.view(batch, -1), rubbish)
+    return call | {"page_table": table.int()}
+
+
+def _small(make: Maker, head_size: int = 64, std: float = 1.0) -> dict[str, Any]:
+    return make.qkv(2, 4, 1, head_size, kv_heads=2, kv_length=150, std=std)
+
+
+def _expanded(make: Maker) -> dict[str, Any]:
+    call = cache(make, 100, [100, 37], heads=5, kv_heads=1)
+    return call | {name: call[name].expand(-1, 5, -1, -1) for name in "kv"}
+
+
+def _on_host(make: Maker) -> dict[str, Any]:
+    return cache(make, 90, [90, 7], [3, 0]) | {
+        "kv_lens": [90, 7],
+        "kv_starts": torch.tensor([3, 0]),
+    }
+
+
+def _split(count: int) -> Case:
+    return Case(
+        f"splits_{count}", lambda m: cache(m, 300, [300, 70]) | {"num_splits": count}, (HALF,)
+    )
+
+
+def cases() -> Iterator[Case]:
+    yield from shared_cases(_small, 256)
+    yield Case("nan_past_lengths", lambda m: cache(m, 256, [1, 65, 200, 0]), quick=True)
+    yield Case("left_padding", lambda m: cache(m, 200, [200, 131, 9], [70, 0, 9]), quick=True)
+    yield Case("causal", lambda m: cache(m, 140, [140, 66, 3], [0, 63, 0], queries=5), quick=True)
+    yield Case(
+        "not_causal", lambda m: cache(m, 140, [140, 3], queries=5) | {"causal": False}, quick=True
+    )
+    yield Case(
+        "group_7", lambda m: cache(m, 99, [99, 20], heads=7, kv_heads=1, queries=16), (BRAIN, HALF)
+    )
+    yield Case("many_queries", lambda m: cache(m, 80, [80], queries=70, heads=2), (HALF,))
+    yield Case("expanded_heads", _expanded, (HALF, BRAIN))
+    yield Case("lengths_on_host", _on_host, (HALF,))
+    yield from map(_split, (1, 3, 1000))
+    yield Case(
+        "paged", lambda m: paged(m, cache(m, 160, [160, 17, 0]), 16), quick=True, replay=True
+    )
+    yield Case(
+        "paged_causal",
+        lambda m: paged(m, cache(m, 256, [256, 130], [129, 5], queries=3), 128),
+        (HALF, BRAIN),
+        lse_gradient=True,
+    )
+    yield Case("pages_of_5", lambda m: paged(m, cache(m, 75, [75, 33]), 5), (HALF,))
+    yield Case(
+        "growing_lengths",
+        lambda m: cache(m, 4096, [900, 4096] if m.second else [3, 9]),
+        (HALF, BRAIN),
+        forward_only=True,
+        replay=True,
+    )
+    yield Case(
+        "ragged_batch",
+        lambda m: cache(m, 3000, [n * n % 3001 for n in range(150)], heads=8, head_size=128),
+        (BRAIN,),
+        forward_only=True,
+        large=True,
+    )
+    yield Case("large_grid", lambda m: cache(m, 3, [3, 1] * 33000, heads=2), (HALF,), large=True)
