@@ -1,0 +1,17 @@
+#include "dispatch.cuh"
+#include "forward/kernel.cuh"
+
+namespace attn {
+
+void forward(const AttnCall& call) {
+  const Workspace workspace(call);
+  check(cudaMemsetAsync(workspace.counter, 0, sizeof(int), stream_of(call)), "clearing a counter");
+  with_schedule<Side::kQueries>(call, workspace, [&](const auto& schedule) {
+    with_format(call, [&](auto format) {
+      using Format = decltype(format);
+      run_forward<typename Format::Element, Format::kHeadSize>(call, schedule, workspace.counter);
+    });
+  });
+}
+
+}  // namespace attn

@@ -1,0 +1,64 @@
+// A ring of shared-memory slots, each filled for one consumer or for both.
+#pragma once
+
+#include "hopper/barrier.cuh"
+#include "schedule/pair_steps.h"
+
+namespace attn {
+
+// A consumer passes over the other's slots, and so would lose count of a common barrier's phases.
+// Each audience therefore has its own `full` barriers.
+template <int kSlots>
+struct Ring {
+  Barrier full[(kBoth + 1) * kSlots];
+  Barrier empty[kSlots];
+
+  __device__ void init() {
+    for (Barrier& barrier : full) barrier.init(1);
+    for (Barrier& barrier : empty) barrier.init(kConsumerWarps);
+  }
+};
+
+template <int kSlots>
+class RingWriter {
+ public:
+  __device__ explicit RingWriter(Ring<kSlots>& ring) : ring_(ring) {}
+
+  // Waits until the next slot is free.
+  __device__ int acquire() {
+    const int slot = position_ % kSlots;
+    ring_.empty[slot].wait((position_++ / kSlots & 1) ^ 1);
+    return slot;
+  }
+  __device__ Barrier& full(int slot, int audience) { return ring_.full[audience * kSlots + slot]; }
+
+ private:
+  Ring<kSlots>& ring_;
+  uint32_t position_ = 0;
+};
+
+template <int kSlots>
+class RingReader {
+ public:
+  static_assert((kBoth + 1) * kSlots <= 32, "one parity bit per barrier");
+
+  __device__ explicit RingReader(Ring<kSlots>& ring) : ring_(ring) {}
+
+  // Waits until the slot `ahead` places from the current one is filled.
+  __device__ int wait(int ahead, int audience) {
+    const int slot = (position_ + ahead) % kSlots, barrier = audience * kSlots + slot;
+    ring_.full[barrier].wait(parities_ >> barrier & 1);
+    parities_ ^= 1u << barrier;
+    return slot;
+  }
+  __device__ void release(int slot, int audience) {
+    ring_.empty[slot].arrive_warp(audience == kBoth ? 1 : kConsumers);
+  }
+  __device__ void advance(int slots) { position_ += slots; }
+
+ private:
+  Ring<kSlots>& ring_;
+  uint32_t position_ = 0, parities_ = 0;
+};
+
+}  // namespace attn

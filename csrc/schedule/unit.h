@@ -1,0 +1,63 @@
+// Every kernel works on units of 64 tokens: the rows of one wgmma, and one TMA box.
+#pragma once
+
+#include <stdint.h>
+
+#include "api.h"
+
+#ifdef __CUDACC__
+#define ATTN_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define ATTN_HOST_DEVICE inline
+#endif
+
+namespace attn {
+
+constexpr int kUnitTokens = 64;
+
+ATTN_HOST_DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+ATTN_HOST_DEVICE int smaller(int a, int b) { return a < b ? a : b; }
+ATTN_HOST_DEVICE int larger(int a, int b) { return a > b ? a : b; }
+ATTN_HOST_DEVICE int clamp(int64_t x, int low, int high) {
+  return x < low ? low : x > high ? high : int(x);
+}
+ATTN_HOST_DEVICE int count_units(int tokens) { return ceil_div(tokens, kUnitTokens); }
+
+// A unit's index, and how many of its 64 rows are padding. On the chip the padding comes first: the
+// TMA box starts `pad` rows before the unit, out of bounds, so those rows arrive as zeros and the
+// invalid tokens, which may hold NaN, are never read.
+struct Unit {
+  uint32_t bits;
+
+  // Unit `index` of a sequence whose tokens from `end` on are invalid.
+  static ATTN_HOST_DEVICE Unit before(int end, int index) {
+    const int pad = kUnitTokens - clamp(end - index * kUnitTokens, 0, kUnitTokens);
+    return {uint32_t(index) << 8 | uint32_t(pad)};
+  }
+  // Fills an empty place: all padding, and past the end, so nothing is read or written for it.
+  static ATTN_HOST_DEVICE Unit absent(int tokens) { return before(0, count_units(tokens)); }
+
+  ATTN_HOST_DEVICE int index() const { return int(bits >> 8); }
+  ATTN_HOST_DEVICE int pad() const { return int(bits & 0xff); }
+  ATTN_HOST_DEVICE bool empty() const { return pad() == kUnitTokens; }
+};
+
+// A thread block keeps a pair of units of one side, and visits units of the other side.
+enum class Side { kQueries, kKeys };
+
+// What every schedule says about the visits of one unit of a pair. The first `shared` visits are
+// the same for both, and are loaded once.
+struct Visits {
+  int count, shared;
+};
+
+// Entry [batch, i] of a tensor of lengths, clamped to 0..limit; `limit` if there is no tensor.
+ATTN_HOST_DEVICE int read_length(const AttnLengths& lengths, int batch, int i, int limit) {
+  if (!lengths.data) return limit;
+  const int64_t at = batch * lengths.batch_stride + i * lengths.stride;
+  return clamp(lengths.element_bytes == 8 ? static_cast<const int64_t*>(lengths.data)[at]
+                                          : static_cast<const int32_t*>(lengths.data)[at],
+               0, limit);
+}
+
+}  // namespace attn

@@ -1,0 +1,39 @@
+"""The `sm90` backend: CUDA kernels for Hopper, behind a C interface."""
+
+import functools
+
+from attn_dispatch.plugin import Backend, Kernel, Target, hookimpl
+from attn_dispatch_sm90 import calls, library, limits
+
+_kernel = functools.partial(
+    Kernel,
+    rank=200,
+    targets=(Target(type="cuda", vendor="nvidia", architectures=("sm_90",)),),
+    dtypes=tuple(calls.DTYPES),
+    head_sizes=(64, 128),
+)
+_sliding_tile = functools.partial(
+    _kernel,
+    op="sliding_tile",
+    options={"text_len", "return_lse"},
+    check=limits.check_sliding_tile,
+)
+_block_sparse = functools.partial(
+    _kernel,
+    op="block_sparse",
+    options={"kv_block_sizes", "block_size", "return_lse"},
+    check=limits.check_block_sparse,
+)
+
+KERNELS = (
+    _sliding_tile(direction="forward", run=calls.forward, deterministic=True),
+    _block_sparse(direction="forward", run=calls.forward, deterministic=True),
+    # Blocks add into the gradient of q in whatever order they run.
+    _sliding_tile(direction="backward", run=calls.backward),
+    _block_sparse(direction="backward", run=calls.backward),
+)
+
+
+@hookimpl
+def attn_dispatch_backends() -> list[Backend]:
+    return [Backend(name="sm90", api_version=1, kernels=KERNELS, probe=library.probe)]

@@ -1,0 +1,79 @@
+"""The structures of csrc/api.h, field by field."""
+
+from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
+
+VERSION = 1
+
+FLOAT16, BFLOAT16 = 0, 1
+SLIDING_TILE, BLOCK_SPARSE = 0, 1
+FORWARD, BACKWARD = 0, 1
+
+
+class AttnTensor(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("batch_stride", c_int64),
+        ("head_stride", c_int64),
+        ("token_stride", c_int64),
+    )
+
+
+class AttnLengths(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("element_bytes", c_int64),
+        ("batch_stride", c_int64),
+        ("stride", c_int64),
+    )
+
+
+class AttnSlidingTile(Structure):
+    _fields_ = (
+        ("canvas", c_int32 * 3),
+        ("tile", c_int32 * 3),
+        ("raster", c_int32),
+        ("windows", c_void_p),
+        ("text_len", AttnLengths),
+    )
+
+
+class AttnBlockSparse(Structure):
+    _fields_ = (
+        ("block_size", c_int32),
+        ("mask_batch", c_int32),
+        ("mask_heads", c_int32),
+        ("mask", c_void_p),
+        ("mask_strides", c_int64 * 4),
+        ("kv_block_sizes", AttnLengths),
+    )
+
+
+class AttnCall(Structure):
+    _fields_ = (
+        ("op", c_int32),
+        ("direction", c_int32),
+        ("dtype", c_int32),
+        ("head_size", c_int32),
+        ("batch", c_int32),
+        ("heads", c_int32),
+        ("kv_heads", c_int32),
+        ("queries", c_int32),
+        ("keys", c_int32),
+        ("device", c_int32),
+        ("multiprocessors", c_int32),
+        ("scale", c_float),
+        ("sliding_tile", AttnSlidingTile),
+        ("block_sparse", AttnBlockSparse),
+        ("q", AttnTensor),
+        ("k", AttnTensor),
+        ("v", AttnTensor),
+        ("out", AttnTensor),
+        ("lse", c_void_p),
+        ("grad_out", AttnTensor),
+        ("grad_q", AttnTensor),
+        ("grad_k", AttnTensor),
+        ("grad_v", AttnTensor),
+        ("grad_lse", c_void_p),
+        ("workspace", c_void_p),
+        ("stream", c_void_p),
+    )

@@ -1,0 +1,126 @@
+"""Translates a kernel call into the library's C structures, and makes it."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.plugin import (
+    BlockSparseArgs,
+    Problem,
+    Result,
+    SlidingTileArgs,
+    Upstream,
+    device_constant,
+)
+from attn_dispatch_sm90 import abi, library
+
+Args = BlockSparseArgs | SlidingTileArgs
+
+DTYPES = {torch.float16: abi.FLOAT16, torch.bfloat16: abi.BFLOAT16}
+_ALIGNMENT_BYTES, _ALIGNMENT_ELEMENTS = 16, 8
+
+
+def forward(problem: Problem, args: Args, result: Result) -> None:
+    _run(problem, abi.FORWARD, args, result, {}, None)
+
+
+def backward(
+    problem: Problem, args: Args, result: Result, upstream: Upstream, grads: Mapping[str, Tensor]
+) -> None:
+    tensors = {f"grad_{name}": grad for name, grad in grads.items()} | {"grad_out": upstream.out}
+    _run(problem, abi.BACKWARD, args, result, tensors, upstream.lse)
+
+
+def _run(
+    problem: Problem,
+    direction: int,
+    args: Args,
+    result: Result,
+    gradients: Mapping[str, Tensor],
+    grad_lse: Tensor | None,
+) -> None:
+    key = ("sm90", direction)
+    if key not in problem.memo:
+        template = describe(problem, direction)
+        problem.memo[key] = template, library.installed().attn_sm90_workspace_bytes(template)
+    template, workspace_bytes = problem.memo[key]
+    call = abi.AttnCall.from_buffer_copy(template)
+    device = args.q.device
+
+    alive = []  # Temporaries must outlast the launch, or the allocator would hand them out again.
+    tensors = {"q": args.q, "k": args.k, "v": args.v, "out": result.out, **gradients}
+    for name, tensor in tensors.items():
+        tensor, strides = addressable(tensor)
+        alive.append(tensor)
+        setattr(call, name, (tensor.data_ptr(), *strides))
+    if isinstance(args, SlidingTileArgs):
+        alive.append(device_constant([size for triple in args.window for size in triple], device))
+        call.sliding_tile.windows = alive[-1].data_ptr()
+        call.sliding_tile.text_len = _lengths(args.text_len)
+    else:
+        call.block_sparse.mask = args.block_mask.data_ptr()
+        call.block_sparse.mask_strides = _strides(args.block_mask)
+        call.block_sparse.kv_block_sizes = _lengths(args.kv_block_sizes)
+
+    workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device)
+    call.workspace = workspace.data_ptr()
+    call.scale = args.scale
+    call.lse = result.lse.data_ptr()
+    call.grad_lse = None if grad_lse is None else grad_lse.data_ptr()
+    call.device = device.index
+    call.stream = torch.cuda.current_stream(device.index).cuda_stream
+    if error := library.installed().attn_sm90_run(call):
+        raise RuntimeError(f"The sm90 {problem.op} kernel could not start: {error.decode()}")
+
+
+def describe(problem: Problem, direction: int) -> abi.AttnCall:
+    """The fields that all calls of a problem share."""
+    args = problem.args
+    batch, heads, queries, head_size = args.q.shape
+    call = abi.AttnCall(
+        direction=direction,
+        dtype=DTYPES[problem.dtype],
+        head_size=head_size,
+        batch=batch,
+        heads=heads,
+        kv_heads=args.k.shape[1],
+        queries=queries,
+        keys=args.k.shape[2],
+        multiprocessors=problem.device.multiprocessors,
+    )
+    if isinstance(args, SlidingTileArgs):
+        call.op = abi.SLIDING_TILE
+        call.sliding_tile = (args.canvas, args.tile, args.order == "raster")
+    else:
+        by_batch, by_head = _strides(args.block_mask)[:2]
+        if args.kv_block_sizes is not None:
+            by_batch = by_batch or _strides(args.kv_block_sizes)[0]
+        call.op = abi.BLOCK_SPARSE
+        call.block_sparse = (args.block_size, batch if by_batch else 1, heads if by_head else 1)
+    return call
+
+
+def addressable(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """`tensor`, copied if TMA cannot address it, and its batch, head and token strides."""
+    batch, head, token, column = _strides(tensor)
+    aligned = not (
+        tensor.data_ptr() % _ALIGNMENT_BYTES or (batch | head | token) % _ALIGNMENT_ELEMENTS
+    )
+    # Batch and head share one 32-bit TMA axis, in steps of their strides' common divisor.
+    span = (tensor.shape[0] - 1) * batch + (tensor.shape[1] - 1) * head
+    if column == 1 and aligned and span // (math.gcd(batch, head) or 1) < 2**31 - 1:
+        return tensor, (batch, head, token)
+    return addressable(tensor.clone(memory_format=torch.contiguous_format))
+
+
+def _strides(tensor: Tensor) -> tuple[int, ...]:
+    """With 0 for an axis of size 1, which then broadcasts."""
+    if 1 not in tensor.shape:
+        return tensor.stride()
+    return tuple([0 if n == 1 else s for n, s in zip(tensor.shape, tensor.stride(), strict=True)])
+
+
+def _lengths(tensor: Tensor | None) -> tuple[int, ...]:
+    return () if tensor is None else (tensor.data_ptr(), tensor.element_size(), *_strides(tensor))
