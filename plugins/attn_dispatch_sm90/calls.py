@@ -49,20 +49,13 @@ def _run(
     call = abi.AttnCall.from_buffer_copy(template)
     device = args.q.device
 
-    alive = []  # Temporaries must outlast the launch, or the allocator would hand them out again.
+    # Temporaries must outlast the launch, or the allocator would hand them out again.
+    alive = point_at_pattern(call, args)
     tensors = {"q": args.q, "k": args.k, "v": args.v, "out": result.out, **gradients}
     for name, tensor in tensors.items():
         tensor, strides = addressable(tensor)
         alive.append(tensor)
         setattr(call, name, (tensor.data_ptr(), *strides))
-    if isinstance(args, SlidingTileArgs):
-        alive.append(device_constant([size for triple in args.window for size in triple], device))
-        call.sliding_tile.windows = alive[-1].data_ptr()
-        call.sliding_tile.text_len = _lengths(args.text_len)
-    else:
-        call.block_sparse.mask = args.block_mask.data_ptr()
-        call.block_sparse.mask_strides = _strides(args.block_mask)
-        call.block_sparse.kv_block_sizes = _lengths(args.kv_block_sizes)
 
     workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device)
     call.workspace = workspace.data_ptr()
@@ -100,6 +93,19 @@ def describe(problem: Problem, direction: int) -> abi.AttnCall:
         call.op = abi.BLOCK_SPARSE
         call.block_sparse = (args.block_size, batch if by_batch else 1, heads if by_head else 1)
     return call
+
+
+def point_at_pattern(call: abi.AttnCall, args: Args) -> list[Tensor]:
+    """Fills in who sees whom, and returns the tensors made for that."""
+    if isinstance(args, SlidingTileArgs):
+        windows = device_constant([n for triple in args.window for n in triple], args.q.device)
+        call.sliding_tile.windows = windows.data_ptr()
+        call.sliding_tile.text_len = _lengths(args.text_len)
+        return [windows]
+    call.block_sparse.mask = args.block_mask.data_ptr()
+    call.block_sparse.mask_strides = _strides(args.block_mask)
+    call.block_sparse.kv_block_sizes = _lengths(args.kv_block_sizes)
+    return []
 
 
 def addressable(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:

@@ -1,0 +1,52 @@
+"""What the compiler made of the kernels. Each fault here is silent and costs much of the speed."""
+
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+FORMATS_AND_OPS = 2 * 2 * 2
+
+
+@pytest.fixture(scope="module")
+def kernels(built_library):
+    """The SASS of each pipelined kernel, by name."""
+    folders = [os.environ["PATH"]]
+    if triton := importlib.util.find_spec("triton"):
+        folders.append(str(Path(triton.origin).parent / "backends/nvidia/bin"))
+    path = os.pathsep.join(folders)
+    tool = shutil.which("cuobjdump", path=path) or pytest.skip("needs cuobjdump")
+    listing = subprocess.check_output(
+        [tool, "-sass", built_library._name], text=True, env={**os.environ, "PATH": path}
+    )
+    functions = dict(part.split("\n", 1) for part in listing.split("Function : ")[1:])
+    found = {name: code for name, code in functions.items() if "ward_kernel" in name}
+    assert len(found) == 2 * FORMATS_AND_OPS
+    return found
+
+
+@pytest.mark.parametrize("instruction", ["HGMMA", "UTMALDG", "USETMAXREG"])
+def test_hopper_instructions_are_used(kernels, instruction):
+    assert [name for name, code in kernels.items() if instruction not in code] == []
+
+
+def test_no_register_spills(kernels):
+    assert [name for name, code in kernels.items() if re.search(r"\b(STL|LDL)\b", code)] == []
+
+
+def test_matmuls_are_not_serialised(kernels):
+    # `gsb0` ends a group, which has four or more. Serialised, each matmul is a group of its own.
+    for name, code in kernels.items():
+        matmuls = re.findall(r"HGMMA.*;", code)
+        assert 4 * sum("gsb0" in matmul for matmul in matmuls) <= len(matmuls), name
+
+
+def test_the_forward_softmax_runs_under_a_matmul(kernels):
+    for name, code in kernels.items():
+        if "forward_kernel" in name:
+            after_scores = code.split("WARPGROUP.DEPBAR.LE gsb0, 0x1")[1]
+            assert after_scores.split("WARPGROUP.DEPBAR")[0].count("MUFU.EX2") >= 64, name

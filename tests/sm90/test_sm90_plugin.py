@@ -1,0 +1,80 @@
+"""What the backend takes and declines, and which tensors it reads in place."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import attn_dispatch as ad
+from attn_dispatch_sm90 import KERNELS, calls
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def problem_of(op, shape, **options):
+    q = meta(*shape)
+    return ad.explain(op, q, q, q, device="h100", **options).problem
+
+
+def reasons(problem):
+    kernel = next(kernel for kernel in KERNELS if kernel.op == problem.op)
+    return "; ".join(kernel.check(problem))
+
+
+def tiles(canvas, tile, batch=1):
+    options = {"canvas": canvas, "tile": tile, "window": (1, 1, 1), "order": "raster"}
+    return problem_of("sliding_tile", (batch, 1, 4096, 128), **options)
+
+
+def blocks(tokens, block_size):
+    mask = meta(1, 1, *[-(-tokens // block_size)] * 2, dtype=torch.bool)
+    return problem_of("block_sparse", (1, 1, tokens, 64), block_mask=mask, block_size=block_size)
+
+
+def test_only_nvidia_9_0_is_a_target():
+    hopper = blocks(64, 64).device
+    others = [{"architecture": name} for name in ("sm_80", "sm_89", "sm_100", "sm_120")]
+    others.append({"vendor": "amd", "architecture": "gfx90a"})
+    for kernel in KERNELS:
+        (target,) = kernel.targets
+        assert target.matches(hopper)
+        assert not any(target.matches(dataclasses.replace(hopper, **other)) for other in others)
+
+
+def test_limits_have_reasons():
+    assert reasons(tiles((6, 16, 16), (6, 8, 8))) == reasons(blocks(1000, 256)) == ""
+    assert "holds 96 tokens" in reasons(tiles((6, 16, 16), (6, 4, 4)))
+    assert "does not divide canvas" in reasons(tiles((7, 16, 16), (6, 8, 8)))
+    assert "runs of 64 tokens" in reasons(tiles((6, 16, 16), (6, 8, 8), batch=2**25))
+    assert "block_size is 32" in reasons(blocks(1000, 32))
+    assert "a sequence has" in reasons(blocks(2**29 + 1, 256))
+
+
+def test_aligned_views_are_read_in_place():
+    packed = torch.empty(2, 10, 3, 4, 64, dtype=torch.float16)
+    for view in packed[:, :, 1].transpose(1, 2), packed[:1, :1, 0].expand(2, 5, 4, 64):
+        assert calls.addressable(view)[0] is view
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda flat: flat[1:513].view(1, 2, 4, 64),
+        lambda flat: flat[:512].view(1, 2, 64, 4).mT,
+        lambda flat: flat[:544].view(1, 2, 4, 68)[..., :64],
+        lambda flat: flat[:1].expand(1, 2, 4, 64),
+    ],
+)
+def test_other_views_are_copied(view):
+    tensor = view(torch.arange(600, dtype=torch.float16))
+    copy, strides = calls.addressable(tensor)
+    assert torch.equal(copy, tensor)
+    assert copy.data_ptr() % 16 == 0
+    assert strides == (0, 256, 64)
+
+
+def test_batch_and_head_strides_that_no_tma_axis_spans_are_copied():
+    tensor = meta(2**36).as_strided((2, 2, 4, 64), (2**35 + 8, 256, 64, 1))
+    assert calls.addressable(tensor)[1] == (512, 256, 64)
