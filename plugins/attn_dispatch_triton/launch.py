@@ -25,11 +25,11 @@ class Launch:
     takes longer than a small kernel runs. A Launch goes that way once, and then calls the compiled
     kernel directly, on the current stream.
 
-    The kernel's leading parameters are its tensors, passed to the call; all others are fixed here
-    by name, along with options such as `num_warps`. Every call must bring the same dtypes, and
-    None in the same places. Keep a Launch in `problem.memo`, under a key that holds whatever it
-    fixes and the problem does not: the strides of `aligned` tensors and of upstream gradients,
-    and the dot precision.
+    The kernel's leading parameters are its tensors and tensor descriptors, passed to the call; all
+    others are fixed here by name, along with options such as `num_warps`. Every call must bring
+    the same dtypes, and None in the same places. Keep a Launch in `problem.memo`, under a key that
+    holds whatever it fixes and the problem does not: the strides of `aligned` tensors and of
+    upstream gradients, and the dot precision.
     """
 
     def __init__(self, kernel: Any, grid: tuple[int, ...], /, **fixed: Any) -> None:
@@ -39,10 +39,10 @@ class Launch:
         self._trailing = tuple(fixed[name] for name in kernel.arg_names if name in fixed)
         self._direct: Callable[..., None] | None = None
 
-    def __call__(self, *tensors: Tensor | None) -> None:
-        addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+    def __call__(self, *tensors: Any) -> None:
+        addresses = [t.data_ptr() if isinstance(t, Tensor) else t for t in tensors]
         # Only the kernel that was specialised for aligned pointers is kept.
-        all_aligned = not any(address % VECTOR_BYTES for address in addresses if address)
+        all_aligned = not any(a % VECTOR_BYTES for a in addresses if type(a) is int)
         if all_aligned and self._direct is not None:
             self._direct(*addresses, *self._trailing)
             return

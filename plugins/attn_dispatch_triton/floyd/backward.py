@@ -41,7 +41,6 @@ class BackwardPlan(Plan):
             [self.ni],
             pair_strides=by_k(outputs.grad_out),
             pivot_strides=by_k(args.v_jk),
-            work_strides=self.work_by_k,
             out_strides=by_k(outputs.out),
             factor=1.0,
             SATURATE=False,  # an fp16 overflow must reach the loss scaler
@@ -59,7 +58,6 @@ class BackwardPlan(Plan):
             products.jk_gradients,
             self.nk,
             [self.nj, self.nj, self.ni],
-            work_strides=self.work_by_k,
             q_strides=by_k(args.q),
             grad_out_strides=by_k(outputs.grad_out),
             k_strides=by_k(args.k_jk),
@@ -74,7 +72,6 @@ class BackwardPlan(Plan):
             products.ij_query_gradient,
             self.ni,
             [self.nk],
-            work_strides=self.work_by_i,
             k_strides=by_i(args.k_ij),
             grad_q_strides=by_i(grads["q"]),
             scale=args.scale,

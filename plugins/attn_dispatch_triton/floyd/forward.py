@@ -32,7 +32,6 @@ class ForwardPlan(Plan):
             products.jk_output,
             self.nk,
             [self.ni],
-            work_strides=self.work_by_k,
             v_strides=by_k(args.v_jk),
             out_strides=by_k(result.out),
         )

@@ -6,14 +6,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from attn_dispatch.plugin import FloydArgs, Problem
-from attn_dispatch_triton.floyd.tiles import PIVOT_RUN
+from attn_dispatch_triton.floyd import tiles
 
 # The workspace may take this many times the largest input, and at least SMALLEST_BUDGET bytes.
 # Smaller pieces would have more launches, idle tails and repeated reads of the inputs.
 BUDGET_IN_INPUTS = 4
 SMALLEST_BUDGET = 256 << 20
 
-RUN: int = PIVOT_RUN.value
+RUN: int = tiles.RUN.value
 
 # The axes of each tensor in FloydArgs; the output and the gradients follow their tensors.
 AXES = {

@@ -9,6 +9,7 @@ from attn_dispatch.plugin import FloydArgs, Problem, dropout
 from attn_dispatch_triton.floyd import products
 from attn_dispatch_triton.floyd.pieces import RUN, Piece
 from attn_dispatch_triton.floyd.scores import UNIT
+from attn_dispatch_triton.floyd.tiles import TALLEST_TILE
 from attn_dispatch_triton.floyd.tuning import Tiling, tiling
 from attn_dispatch_triton.launch import Launch, aligned, row_alignment
 from attn_dispatch_triton.limits import dot_precision
@@ -16,20 +17,20 @@ from attn_dispatch_triton.limits import dot_precision
 # fp16 scores are held in this unit. A softmax feels only absolute errors, and the subnormals still
 # resolve 2**-12, while the largest score rises from 65,504 to 2.7e8. Larger ones saturate.
 FP16_SCORE_UNIT = 4096.0
-LAYOUT = "ikj"
 
 Strides = tuple[int, ...]
 
 
 def by_i(tensor: Tensor) -> Strides:
     """(batch, head, slab, row) strides, for the stages that batch over the first matrix axis."""
-    return tensor.stride()[:4]
+    batch, head, slab, row, _ = tensor.stride()
+    return batch, head, slab, row * TALLEST_TILE.value
 
 
 def by_k(tensor: Tensor) -> Strides:
     """The same for the stages that batch over the second."""
     batch, head, row, slab, _ = tensor.stride()
-    return batch, head, slab, row
+    return batch, head, slab, row * TALLEST_TILE.value
 
 
 def aligned_args(args: FloydArgs) -> FloydArgs:
@@ -61,16 +62,6 @@ class Plan:
 
         runs = -(-nj // RUN)
         self.scores = self.all_heads * runs * ni * nk * RUN
-        head = runs * ni * nk * RUN
-        i, k, run = {
-            "ikj": (nk * runs * RUN, runs * RUN, RUN),
-            "kij": (runs * RUN, ni * runs * RUN, RUN),
-            "jik": (nk * RUN, RUN, ni * nk * RUN),
-            "ijk": (nk * runs * RUN, RUN, nk * RUN),
-            "kji": (RUN, ni * runs * RUN, ni * RUN),
-        }[LAYOUT]
-        self.work_by_i = (head, i, k, run)
-        self.work_by_k = (head, k, i, run)
 
         self._common = {
             "heads": heads,
@@ -87,7 +78,6 @@ class Plan:
             "q_strides": by_i(args.q),
             "k_strides": by_i(args.k_ij),
             "v_strides": by_i(args.v_ij),
-            "work_strides": self.work_by_i,
             "mask_strides": _broadcast_strides(args.mask),
             "bias_strides": _broadcast_strides(args.bias),
             "scale": args.scale,
@@ -104,7 +94,6 @@ class Plan:
             [ni],
             pair_strides=by_k(args.q),
             pivot_strides=by_k(args.k_jk),
-            work_strides=self.work_by_k,
             out_strides=None,
             factor=args.scale / jk_unit,
             SATURATE=score_dtype == torch.float16,
@@ -114,7 +103,7 @@ class Plan:
         """A launch with a program for each tile of each of `extents` in every slab."""
         rows, step, warps, stages, *extra = self.tilings[kernel.__name__]
         if kernel.__name__ == 'ij_gradients':
-            arguments['FLIP'] = True
+            arguments.update(FLIP=0, STAGES=stages)
         if extra:
             arguments.update(extra[0])
         tiles = sum(-(-extent // rows) for extent in extents)

@@ -1,7 +1,4 @@
-"""What happens to a tile of scores between the products and the softmax, and dropout.
-
-`k` and `j` are index tiles that broadcast against the scores, so either may be the row axis.
-"""
+"""What happens to a [k, j] tile of scores between the products and the softmax, and dropout."""
 
 # mypy: allow-untyped-defs
 
@@ -9,6 +6,7 @@ import triton
 import triton.language as tl
 
 from attn_dispatch.plugin import dropout
+from attn_dispatch_triton.floyd.tiles import indices, inside
 
 MIX_FIRST = tl.constexpr(dropout.MIX_FIRST)
 MIX_SECOND = tl.constexpr(dropout.MIX_SECOND)
@@ -36,31 +34,31 @@ def _tanh(x):
 
 
 @triton.jit
-def _load_broadcast(tensor, strides, head, heads, i, k, nk, j, nj):
+def _load_broadcast(tensor, strides, head, heads, i, k, j):
     """A tile of a mask or bias; only one row of it if the k stride is None."""
     offset = (head // heads).to(tl.int64) * (strides[0] // UNIT)
     offset += (head % heads).to(tl.int64) * (strides[1] // UNIT)
     offset += i.to(tl.int64) * (strides[2] // UNIT)
-    pointers = tensor + offset + j.to(tl.int64) * strides[4]
-    inside = j < nj
+    pointers = tensor + offset + indices(j).to(tl.int64)[None, :] * strides[4]
+    valid = inside(j)[None, :]
     if strides[3] is not None:
-        pointers = pointers + k.to(tl.int64) * (strides[3] // UNIT)
-        inside = inside & (k < nk)
-    return tl.load(pointers, mask=inside, other=0)
+        pointers = pointers + indices(k).to(tl.int64)[:, None] * (strides[3] // UNIT)
+        valid = valid & inside(k)[:, None]
+    return tl.load(pointers, mask=valid, other=0)
 
 
 @triton.jit
-def visible(mask, strides, head, heads, i, k, nk, j, nj):
+def visible(mask, strides, head, heads, i, k, j):
     """Which pivots exist and pass the mask."""
     if mask is None:
-        seen = j < nj
+        seen = inside(j)[None, :]
     else:
-        seen = _load_broadcast(mask, strides, head, heads, i, k, nk, j, nj) != 0
+        seen = _load_broadcast(mask, strides, head, heads, i, k, j) != 0
     return seen
 
 
 @triton.jit
-def cap_and_bias(scores, softcap, bias, strides, head, heads, i, k, nk, j, nj):
+def cap_and_bias(scores, softcap, bias, strides, head, heads, i, k, j):
     """The scores after softcap and bias, and their derivative by the scores before."""
     slope = 1.0
     if softcap is not None:
@@ -68,7 +66,7 @@ def cap_and_bias(scores, softcap, bias, strides, head, heads, i, k, nk, j, nj):
         scores = softcap * ratio
         slope = 1.0 - ratio * ratio
     if bias is not None:
-        scores += _load_broadcast(bias, strides, head, heads, i, k, nk, j, nj).to(tl.float32)
+        scores += _load_broadcast(bias, strides, head, heads, i, k, j).to(tl.float32)
     return scores, slope
 
 
@@ -92,5 +90,6 @@ def slab_hash(seed, origin, head, heads, i):
 @triton.jit
 def kept(state, origin, threshold, k, j):
     """Which weights survive dropout. `threshold` holds the bits of an unsigned number."""
-    pivot = (j + origin[3] // UNIT).to(tl.uint32) * PIVOT_STEP
-    return _mix(_mix(state + k.to(tl.uint32)) ^ pivot) >= threshold.to(tl.uint32)
+    pivot = (indices(j) + origin[3] // UNIT).to(tl.uint32) * PIVOT_STEP
+    row = _mix(state + indices(k).to(tl.uint32))
+    return _mix(row[:, None] ^ pivot[None, :]) >= threshold.to(tl.uint32)

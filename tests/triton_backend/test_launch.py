@@ -1,0 +1,162 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+import attn_dispatch as ad
+import attn_dispatch_triton
+from attn_dispatch._device import KNOWN_DEVICES
+from attn_dispatch.plugin import BackendUnavailable, Problem
+from attn_dispatch_triton.launch import Launch, aligned, row_alignment
+from attn_dispatch_triton.limits import dot_precision
+
+triton = pytest.importorskip("triton")
+tl = triton.language
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@triton.jit
+def scale_and_add(source, addend, target, size, factor, BLOCK: tl.constexpr):
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values = factor * tl.load(source + index, mask=index < size)
+    if addend is not None:
+        values += tl.load(addend + index, mask=index < size)
+    tl.store(target + index, values, mask=index < size)
+
+
+def tripling(size):
+    return Launch(scale_and_add, (size // 1024,), BLOCK=1024, factor=3.0, size=size, num_warps=2)
+
+
+class Recorder:
+    """A kernel that notes which way each launch took."""
+
+    arg_names = ("first", "second", "size", "BLOCK")
+
+    def __init__(self):
+        self.calls = []
+
+    def __getitem__(self, grid):
+        def call(*args, **kwargs):
+            self.calls.append(("jit" if kwargs else "direct", grid, args))
+            return self
+
+        return call
+
+
+def test_aligned_calls_after_the_first_skip_the_jit():
+    kernel, tensor, descriptor = Recorder(), torch.zeros(8), object()
+    launch = Launch(kernel, (5,), BLOCK=64, num_warps=2, size=7)
+    for first in (tensor[1:], tensor, tensor[4:], tensor[1:], tensor):
+        launch(first, descriptor)
+    assert [way for way, _, _ in kernel.calls] == ["jit", "jit", "direct", "jit", "direct"]
+    assert kernel.calls[-1][1:] == ((5, 1, 1), (tensor.data_ptr(), descriptor, 7, 64))
+
+
+def test_a_missing_argument_is_named():
+    with pytest.raises(TypeError, match=r"2 tensors .*'size'"):
+        Launch(Recorder(), (1,), BLOCK=64)(torch.zeros(8), None)
+
+
+def test_results_follow_the_addresses():
+    launch, values = tripling(2048), torch.randn(2056, device=DEVICE)
+    for offset in (0, 4, 1, 0):
+        source, target = values[offset : offset + 2048], torch.empty(2048, device=DEVICE)
+        launch(source, None, target)
+        assert torch.equal(target, 3 * source)
+
+
+def test_threads_share_a_launch():
+    launch = tripling(4096)
+
+    def triple(value):
+        source = torch.full((4096,), float(value), device=DEVICE)
+        target = torch.empty_like(source)
+        launch(source, None, target)
+        return target.unique().tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(triple, range(12))) == [[3.0 * value] for value in range(12)]
+
+
+@pytest.mark.gpu
+def test_the_direct_path_uses_the_current_stream():
+    launch, source, target = tripling(1024), *torch.zeros(2, 1024, device="cuda")
+    launch(source, None, target)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        launch(source, None, target)
+    source.fill_(2)
+    graph.replay()
+    assert target.unique().tolist() == [6.0]
+
+
+@pytest.mark.parametrize(
+    ("view", "copied"),
+    [
+        (lambda t: t, False),
+        (lambda t: t.transpose(0, 1), False),
+        (lambda t: t[..., 8:24], False),
+        (lambda t: t[..., :20], False),
+        (lambda t: t[:1].expand(4, -1, -1), False),
+        (lambda t: t[..., 1:17], True),
+        (lambda t: t[..., ::2], True),
+        (lambda t: t[..., :1].expand(-1, -1, 16), True),
+        (lambda t: t.view(-1)[:100].view(5, 20)[:, :16], True),
+        (lambda t: t.view(-1)[1:33], True),
+    ],
+)
+def test_aligned_copies_only_what_vector_loads_cannot_read(view, copied):
+    tensor = view(torch.randn(3, 5, 32).half())
+    result = aligned(tensor)
+    assert (result is not tensor) == copied
+    assert torch.equal(result, tensor)
+    assert result.data_ptr() % 16 == 0 and result.stride(-1) == 1
+    unit = row_alignment(tensor.shape[-1], tensor.dtype)
+    assert all(stride % unit == 0 for stride in result.stride()[:-1])
+
+
+def test_fp32_is_rounded_only_when_tf32_is_allowed():
+    device = KNOWN_DEVICES["h100"]
+    problem = Problem(op="floyd", device=device, dtype=torch.float32, head_size=64, args=None)
+    assert dot_precision(problem) != "tf32"
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        assert dot_precision(problem) == "tf32"
+    finally:
+        matmul.fp32_precision = before
+
+
+@pytest.mark.parametrize(
+    ("device", "backend"),
+    [
+        (replace(KNOWN_DEVICES["a100"], architecture="sm_75"), "reference"),
+        (KNOWN_DEVICES["a100"], "triton"),
+        (replace(KNOWN_DEVICES["a100"], architecture="sm_120"), "triton"),
+        (KNOWN_DEVICES["mi300x"], "triton"),
+        (KNOWN_DEVICES["cpu"], "reference"),
+    ],
+    ids=str,
+)
+def test_which_devices_get_triton(device, backend):
+    tensors = [torch.empty(1, 1, 4, 4, 64, dtype=torch.float16, device="meta")] * 5
+    assert ad.explain("floyd", *tensors, device=device).backend == backend
+
+
+def test_a_missing_triton_comes_with_a_fix(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(BackendUnavailable, match="not installed") as raised:
+        attn_dispatch_triton.probe()
+    assert "pip install" in raised.value.fix
+
+
+def test_registering_imports_no_triton():
+    program = (
+        "import sys, attn_dispatch_triton as plugin; plugin.attn_dispatch_backends();"
+        "plugin.probe(); sys.exit('triton' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
