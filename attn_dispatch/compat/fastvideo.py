@@ -1,0 +1,173 @@
+"""The attention functions of `fastvideo_kernel` on the `block_sparse` and `sliding_tile` ops."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import attn_dispatch as ad
+from attn_dispatch.compat._video_tiles import VideoTiles
+
+__all__ = ["VideoTiles", "block_sparse_attn", "sliding_tile_attention", "video_sparse_attn"]
+
+_SLIDING_TILE = (6, 8, 8)
+
+
+def block_sparse_attn(
+    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, variable_block_sizes: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Attention between the 64-token blocks that `block_map` chooses (nonzero = attend).
+
+    Returns the output and attn_dispatch's LSE: the natural logarithm, `[B,H,Sq]`.
+    """
+    out, lse = ad.block_sparse(
+        q, k, v, block_map.bool(), kv_block_sizes=variable_block_sizes, return_lse=True
+    )
+    return out, lse
+
+
+def sliding_tile_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    window_size: Sequence[Sequence[int]],
+    text_length: int,
+    has_text: bool = True,
+    seq_shape: str = "30x48x80",
+) -> Tensor:
+    """Sliding tile attention over `[B,H,S,D]`: the video in (6, 8, 8) tiles, then any text.
+
+    Args:
+        window_size: One `(t, h, w)` for each head, in tiles. An even size acts as the next odd one.
+        text_length: How many of the tokens after the video are valid.
+        seq_shape: Any canvas, as "TxHxW". Where the tile does not divide it, the edge tiles are
+            short and unpadded, as in `VideoTiles.order`.
+    """
+    canvas = _canvas(seq_shape)
+    video = math.prod(canvas)
+    if q.ndim != 4 or q.shape[2] < video or (not has_text and (q.shape[2] > video or text_length)):
+        raise ad.InvalidInputError(
+            f"`q` has shape {list(q.shape)} and `text_length` is {text_length}; expected [B,H,S,D] "
+            f"with the {video} tokens of `seq_shape` = {seq_shape!r}, and text only if `has_text`."
+        )
+    options: dict[str, Any] = {
+        "canvas": canvas,
+        "tile": _SLIDING_TILE,
+        "window": _odd_windows(window_size),
+        "text_len": text_length if has_text else None,
+    }
+    out: Tensor
+    if all(size % step == 0 for size, step in zip(canvas, _SLIDING_TILE, strict=True)):
+        out = ad.sliding_tile(q, k, v, order="tile", **options)
+        return out
+    if k.shape[2:] != q.shape[2:] or v.shape[2:] != q.shape[2:]:
+        raise _mismatch(q, k, v, "equal lengths and head sizes")
+    tiles = VideoTiles(canvas, _SLIDING_TILE, q.device)
+    text = torch.arange(video, q.shape[2], device=q.device)
+    to_raster = torch.cat([tiles.inverse, text])
+    q, k, v = (tensor.index_select(2, to_raster) for tensor in (q, k, v))
+    out = ad.sliding_tile(q, k, v, order="raster", **options)
+    return out.index_select(2, torch.cat([tiles.order, text]))
+
+
+def _canvas(seq_shape: str) -> list[int]:
+    sizes = seq_shape.split("x") if isinstance(seq_shape, str) else []
+    if len(sizes) != 3 or not all(size.isdecimal() for size in sizes):
+        raise ad.InvalidInputError(f'`seq_shape` is {seq_shape!r}; expected one like "18x48x80".')
+    return [int(size) for size in sizes]
+
+
+def _odd_windows(window_size: Sequence[Sequence[int]]) -> list[list[int]]:
+    """FastVideo reaches `size // 2` tiles to either side of the centre."""
+    try:
+        return [[size // 2 * 2 + 1 for size in window] for window in window_size]
+    except TypeError:
+        raise ad.InvalidInputError(
+            f"`window_size` is {window_size!r}; expected one (t, h, w) for each head."
+        ) from None
+
+
+def _mismatch(q: Tensor, k: Tensor, v: Tensor, expected: str) -> ad.InvalidInputError:
+    shapes = f"{list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
+    return ad.InvalidInputError(f"`q`, `k` and `v` have shapes {shapes}; expected {expected}.")
+
+
+def video_sparse_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    variable_block_sizes: Tensor,
+    q_variable_block_sizes: Tensor,
+    topk: int,
+    block_size: int | Sequence[int] = 64,
+    compress_attn_weight: Tensor | None = None,
+) -> Tensor:
+    """Attention between block means, plus token attention to each block's `topk` best blocks.
+
+    Args:
+        q, k, v: `[B,H,S,D]` in blocks padded with zeros, as `VideoTiles.pad` gives them.
+        variable_block_sizes, q_variable_block_sizes: The real tokens in each key and query block.
+        block_size: A tile's `(t, h, w)`. An int is the edge of a cubic tile, or else the tokens
+            in a block; the number of blocks tells which.
+        compress_attn_weight: Multiplies the attention between means; broadcasts to `q`.
+    """
+    ranks_fit = q.ndim == k.ndim == 4 and v.shape == k.shape
+    if not ranks_fit or (q.shape[:2], q.shape[3]) != (k.shape[:2], k.shape[3]):
+        raise _mismatch(q, k, v, "[B,H,Sq,D], and [B,H,Skv,D] twice")
+    if topk < 0:
+        raise ad.InvalidInputError(f"`topk` is {topk}; expected a number of blocks, at least 0.")
+    if not isinstance(block_size, int):
+        tokens = math.prod(block_size)
+    elif block_size * variable_block_sizes.numel() == k.shape[2]:
+        tokens = block_size
+    else:
+        tokens = block_size**3
+    q_sizes = _block_sizes("q_variable_block_sizes", q_variable_block_sizes, q, tokens)
+    kv_sizes = _block_sizes("variable_block_sizes", variable_block_sizes, k, tokens)
+
+    q, k, v = (tensor.unflatten(2, (-1, tokens)) for tensor in (q, k, v))
+    q_mean = _BlockMean.apply(q, q_sizes.clamp(min=1))
+    divisors = kv_sizes.clamp(min=1)
+    k_mean, v_mean = _BlockMean.apply(k, divisors), _BlockMean.apply(v, divisors)
+    # Rounded as FastVideo rounds them, so that near ties choose the same blocks.
+    scores = q_mean @ k_mean.mT / q.shape[-1] ** 0.5
+    scores = torch.where(kv_sizes > 0, scores, -math.inf)
+    best = scores.detach().topk(min(topk, scores.shape[-1]), sorted=False).indices
+    chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, best, True)
+
+    # Both branches start from the blocked views, where the means' gradients need no expanding.
+    q, k, v = (tensor.flatten(2, 3) for tensor in (q, k, v))
+    fine = ad.block_sparse(q, k, v, chosen, kv_block_sizes=kv_sizes, block_size=tokens)
+    fine = fine.unflatten(2, (-1, tokens))
+    coarse = (scores.softmax(-1) @ v_mean).unsqueeze(3)
+    if compress_attn_weight is None:
+        return torch.add(fine, coarse).flatten(2, 3)
+    gate = compress_attn_weight.expand_as(q).unflatten(2, (-1, tokens))
+    return torch.addcmul(fine, coarse, gate).flatten(2, 3)
+
+
+def _block_sizes(name: str, sizes: Tensor, tensor: Tensor, tokens: int) -> Tensor:
+    if tokens < 1 or sizes.ndim != 1 or sizes.shape[0] * tokens != tensor.shape[2]:
+        raise ad.InvalidInputError(
+            f"`{name}` has shape {list(sizes.shape)} for {tensor.shape[2]} tokens; expected one "
+            f"entry for each whole block of {tokens} tokens. Check `block_size` and the padding."
+        )
+    return sizes.to(tensor.device)
+
+
+class _BlockMean(torch.autograd.Function):
+    """Sums in fp32 without an fp32 copy of the blocks, in either direction."""
+
+    @staticmethod
+    def forward(ctx: Any, blocks: Tensor, sizes: Tensor) -> Tensor:
+        ctx.save_for_backward(sizes)
+        ctx.shape = blocks.shape
+        total = blocks.sum(3, dtype=torch.promote_types(blocks.dtype, torch.float32))
+        return (total / sizes[:, None]).to(blocks.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (sizes,) = ctx.saved_tensors
+        return (grad / sizes[:, None]).unsqueeze(3).expand(ctx.shape), None

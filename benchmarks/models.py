@@ -1,0 +1,190 @@
+"""Times a FloydNet block's train step and `video_sparse_attn` beside the originals, on a GPU.
+
+Both sides run the same model on the same random data; only the import differs.
+"""
+
+import argparse
+import copy
+import datetime
+import importlib
+import importlib.metadata
+import math
+import os
+import platform
+import shlex
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import attn_dispatch as ad
+from attn_dispatch.bench import timing
+from attn_dispatch.bench.results import AUTO, Results, Row, Run
+from attn_dispatch.compat import fastvideo, floydnet
+
+Step = Callable[[], list[Tensor]]
+
+DEVICE = "cuda"
+HEAD_SIZES = {"floydnet": 64, "fastvideo": 128}
+# The sides take turns, so that a drifting clock or a busy host slows both.
+ROUNDS = 3
+# Two bf16 computations of the same thing lie about 0.5% apart.
+LARGEST_GAP = 0.02
+
+
+class Race(NamedTuple):
+    model: str
+    mode: str
+    peer: str
+    theirs: Step
+    ours: Step
+
+
+def floydnet_block(batch: int, heads: int, nodes: int, compiled: bool = False) -> Iterator[Race]:
+    """Forward, backward and AdamW for a `PivotalAttentionBlock` on padded graphs, in bf16."""
+    import floydnet as original
+
+    width = heads * HEAD_SIZES["floydnet"]
+    start = original.PivotalAttentionBlock(width, heads).to(DEVICE)
+    # It starts at zero, which would hide the attention from the check.
+    torch.nn.init.xavier_uniform_(start.c_proj.weight)
+    x = torch.randn(batch, nodes, nodes, width, device=DEVICE, requires_grad=True)
+    upstream = torch.randn_like(x)
+    sizes = torch.randint(9 * nodes // 10, nodes, (batch, 1), device=DEVICE)
+    absent = torch.arange(nodes, device=DEVICE) >= sizes
+    mask = absent[:, None, :, None, None] | absent[:, None, None, None, :]
+
+    def training(attention: Callable[..., Tensor]) -> Step:
+        block = copy.deepcopy(start)
+        optimizer = torch.optim.AdamW(block.parameters(), 1e-5, fused=True)
+        forward = torch.compile(block, fullgraph=True, dynamic=False) if compiled else block
+
+        def step() -> list[Tensor]:
+            original.transformer.pivotal_attention = attention
+            with torch.autocast(DEVICE, torch.bfloat16):
+                out = forward(x, mask)
+            out.backward(upstream)
+            optimizer.step()
+            results = [out.detach(), block.c_qkv.weight.grad, block.c_proj.weight.grad]
+            optimizer.zero_grad()
+            x.grad = None
+            return results
+
+        return step
+
+    steps = training(original.pivotal_attention), training(floydnet.pivotal_attention)
+    yield Race("floydnet_block", "train", "floydnet-compiled" if compiled else "floydnet", *steps)
+
+
+def video_sparse_attn(heads: int, canvas: tuple[int, ...], topk: int) -> Iterator[Race]:
+    """The gated composite on a video in 4x4x4 tiles, against FastVideo's SM90 kernels."""
+    import fastvideo_kernel as original
+
+    # In each of these cases the package would run its slower Triton kernels and say nothing.
+    extension = importlib.import_module("fastvideo_kernel._C.fastvideo_kernel_ops")
+    forced = map(os.environ.get, ("FASTVIDEO_VSA_TRITON", "FASTVIDEO_KERNEL_VSA_FORCE_TRITON"))
+    hopper = torch.cuda.get_device_capability() == (9, 0)
+    if "1" in forced or not hopper or not hasattr(extension, "block_sparse_bwd"):
+        raise SystemExit("FastVideo's SM90 kernels are turned off, or cannot run on this GPU.")
+
+    tiles = fastvideo.VideoTiles(canvas, device=DEVICE)
+    shape = (1, heads, math.prod(canvas), HEAD_SIZES["fastvideo"])
+    *leaves, upstream = (
+        tiles.pad(torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)) for _ in range(5)
+    )
+    q, k, v, gate = (leaf.requires_grad_() for leaf in leaves)
+
+    def step(package: Any, train: bool) -> list[Tensor]:
+        sizes = tiles.block_sizes
+        with torch.set_grad_enabled(train):
+            out = package.video_sparse_attn(q, k, v, sizes, sizes, topk, (4, 4, 4), gate)
+        return [out.detach(), *(torch.autograd.grad(out, leaves, upstream) if train else ())]
+
+    for mode in ("forward", "train"):
+        steps = (partial(step, package, mode == "train") for package in (original, fastvideo))
+        yield Race("video_sparse_attn", mode, "fastvideo-sm90", *steps)
+
+
+WORKLOADS: dict[str, Callable[[], Iterator[Race]]] = {
+    "tsp100": partial(floydnet_block, batch=1, heads=6, nodes=100),
+    "tsp200": partial(floydnet_block, batch=1, heads=6, nodes=200),
+    "molecules": partial(floydnet_block, batch=48, heads=4, nodes=40),
+    "n512": partial(floydnet_block, batch=1, heads=6, nodes=512),
+    "tsp200-compiled": partial(floydnet_block, batch=1, heads=6, nodes=200, compiled=True),
+    "480p": partial(video_sparse_attn, heads=12, canvas=(16, 28, 52), topk=73),
+    "480p-ragged": partial(video_sparse_attn, heads=12, canvas=(21, 30, 52), topk=125),
+    "720p": partial(video_sparse_attn, heads=40, canvas=(20, 48, 80), topk=120),
+}
+
+
+def check(race: Race) -> float:
+    """Warms both sides, and returns the largest relative gap between their results."""
+    pairs = zip(race.ours(), race.theirs(), strict=True)
+    gaps = [(a - b).norm(dtype=torch.float32) / b.norm(dtype=torch.float32) for a, b in pairs]
+    gap = torch.stack(gaps).max().item()
+    if not gap <= LARGEST_GAP:
+        raise SystemExit(f"{race.model} ({race.mode}) differs from {race.peer} by {gap:.2%}.")
+    return gap
+
+
+def measure(workload: str, race: Race, gap: float, seconds: float) -> Iterator[Row]:
+    steps = {race.peer: race.theirs, AUTO: race.ours}
+    rounds = [
+        {name: timing.median_ms(step, DEVICE, seconds / ROUNDS) for name, step in steps.items()}
+        for _ in range(ROUNDS)
+    ]
+    for name, step in steps.items():
+        medians, repeats = zip(*(times[name] for times in rounds), strict=True)
+        yield Row(
+            race.model,
+            workload,
+            race.mode,
+            name,
+            ms=statistics.median(medians),
+            repeats=sum(repeats),
+            peak_bytes=timing.peak_bytes(step, DEVICE),
+            error=gap if name == AUTO else None,
+        )
+
+
+def blank_results(command: str) -> Results:
+    packages = ("attn-dispatch", "torch", "triton", "floydnet", "fastvideo-kernel")
+    found = {name: list(importlib.metadata.distributions(name=name)) for name in packages}
+    versions = {name: matches[0].version for name, matches in found.items() if matches}
+    versions["python"] = platform.python_version()
+    backends = [backend.name for backend in ad.backends() if backend.available]
+    run = Run(command, datetime.date.today().isoformat(), versions, backends)
+    return Results(DEVICE, torch.cuda.get_device_name(), [run])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--seconds", type=float, default=0.2, help="for each figure")
+    parser.add_argument(
+        "--output", type=Path, default=Path(__file__).parent / "results/models.json"
+    )
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        raise SystemExit("This benchmark needs a CUDA GPU.")
+    results = blank_results(shlex.join(["python", "benchmarks/models.py", *sys.argv[1:]]))
+    for workload in options.workload:
+        torch.manual_seed(0)
+        for race in WORKLOADS[workload]():
+            theirs, ours = measure(workload, race, check(race), options.seconds)
+            results.rows += [theirs, ours]
+            results.save(options.output)
+            assert theirs.ms and ours.ms
+            print(
+                f"{race.model} {workload} {race.mode}: {ours.ms:.2f} ms, "
+                f"{race.peer} {theirs.ms:.2f} ms ({theirs.ms / ours.ms:.2f}x)"
+            )
+
+
+if __name__ == "__main__":
+    main()
