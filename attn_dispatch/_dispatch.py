@@ -1,7 +1,7 @@
 """`call`, `backward` and `explain`."""
 
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -29,6 +29,12 @@ def _intercepted() -> bool:
     )
 
 
+def _any_dtensor(values: Iterable[Any]) -> bool:
+    subclassed = [v for v in values if isinstance(v, Tensor) and type(v) not in _PLAIN_TENSORS]
+    module = sys.modules.get("torch.distributed.tensor") if subclassed else None
+    return module is not None and any(isinstance(t, module.DTensor) for t in subclassed)
+
+
 def call(op: str, /, *args: Any, backend: BackendNames | None = None, **kwargs: Any) -> Any:
     """Run the op named `op` on the best kernel that the tensors' device has.
 
@@ -40,6 +46,10 @@ def call(op: str, /, *args: Any, backend: BackendNames | None = None, **kwargs: 
         NoBackendError: no allowed backend can serve it.
     """
     if torch.compiler.is_dynamo_compiling():
+        if _any_dtensor((*args, *kwargs.values())):
+            from attn_dispatch.distributed._compiled import call_outside_graph
+
+            return call_outside_graph(op, *args, backend=backend, **kwargs)
         return _opaque.call(op, args, kwargs, backend)
     if _intercepted() or not isinstance(op, str):
         return _uncached_call(None, op, args, kwargs, backend)
@@ -66,8 +76,7 @@ def _uncached_call(
     named = _binding.bind(spec, args, kwargs)
     tensors = [value for value in named.values() if isinstance(value, Tensor)]
     _refuse_transforms(tensors)
-    dtensor = sys.modules.get("torch.distributed.tensor")
-    if dtensor is not None and any(isinstance(t, dtensor.DTensor) for t in tensors):
+    if _any_dtensor(tensors):
         from attn_dispatch.distributed._dtensor import call_sharded
 
         return call_sharded(spec, named, backend)
@@ -119,6 +128,8 @@ def backward(
     ):
         if not isinstance(tensor, Tensor) and (tensor is not None or name != "grad_lse"):
             raise checks.wrong(name, f"is of type {type(tensor).__name__}", "a tensor")
+    if _any_dtensor((grad_out, out, lse, grad_lse, *args, *kwargs.values())):
+        raise NotImplementedError("`backward` takes no DTensors. Use `call` and autograd.")
     if kwargs.get("dropout_p"):
         fix = "Only autograd keeps the forward's dropout pattern."
         raise checks.wrong("dropout_p", f"is {kwargs['dropout_p']}", "0 in `backward`", fix)
@@ -139,6 +150,11 @@ def explain(
     `device`, a record or a name such as "a100", stands in for the device of the tensors, which
     may then be meta tensors.
     """
+    if _any_dtensor((*args, *kwargs.values())):
+        raise NotImplementedError(
+            "`explain` takes no DTensors, since each rank chooses for its own part of the work. "
+            "Pass tensors of that part's shapes."
+        )
     if isinstance(device, str):
         device = KNOWN_DEVICES[checks.one_of("device", device.lower(), tuple(KNOWN_DEVICES))]
     elif device is not None and not isinstance(device, Device):

@@ -101,6 +101,7 @@ SPEC = OpSpec(
     normalize=normalize,
     check_values=check_values,
     dense=dense,
+    visible=visible,
     cases=lazy("attn_dispatch.testing.cases.block_sparse:cases"),
     flops=flops,
     bytes=qkv_bytes,

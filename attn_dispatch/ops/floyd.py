@@ -93,6 +93,13 @@ def dense(args: FloydArgs) -> tuple[Tensor, Tensor]:
     return along_i + along_k, lse
 
 
+def visible(args: FloydArgs, rows: Tensor) -> Tensor:
+    """`rows` number the pairs (i, k) in row-major order."""
+    mask = args.q.new_ones((), dtype=torch.bool) if args.mask is None else args.mask
+    columns = args.q.shape[3]
+    return mask.expand(args.score_shape)[:, :, rows // columns, rows % columns]
+
+
 def row_max(args: FloydArgs) -> Tensor:
     return torch.nn.functional.pad(scores(args), (0, 1), value=-math.inf).amax(-1)
 
@@ -107,6 +114,7 @@ SPEC = OpSpec(
     ),
     normalize=normalize,
     dense=dense,
+    visible=visible,
     row_max=row_max,
     cases=lazy("attn_dispatch.testing.cases.floyd:cases"),
     flops=lambda args: 8 * math.prod(args.score_shape) * args.q.shape[-1],

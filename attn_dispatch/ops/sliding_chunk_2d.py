@@ -138,6 +138,7 @@ SPEC = OpSpec(
     ),
     normalize=normalize,
     dense=dense,
+    visible=visible,
     cases=lazy("attn_dispatch.testing.cases.sliding_chunk_2d:cases"),
     flops=flops,
     bytes=qkv_bytes,

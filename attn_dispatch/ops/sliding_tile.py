@@ -153,6 +153,7 @@ SPEC = OpSpec(
     normalize=normalize,
     check_values=check_values,
     dense=dense,
+    visible=visible,
     cases=lazy("attn_dispatch.testing.cases.sliding_tile:cases"),
     flops=flops,
     bytes=qkv_bytes,

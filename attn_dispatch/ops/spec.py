@@ -50,6 +50,8 @@ class OpSpec(Generic[ArgsT]):
     """The fewest bytes that a forward moves."""
     check_values: Callable[[ArgsT, Collection[str]], None] | None = None
     """Validates the contents of the named index tensors, which are on the host."""
+    visible: Callable[[ArgsT, Tensor], Tensor] | None = None
+    """For `show`: which keys the given query rows see, `[B or 1, H or 1, rows, keys]`."""
     row_max: Callable[[ArgsT], Tensor] | None = None
     """The largest score of each row. An op that has it takes `return_stats`."""
 

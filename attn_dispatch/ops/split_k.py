@@ -126,6 +126,7 @@ SPEC = OpSpec(
     normalize=normalize,
     check_values=check_values,
     dense=dense,
+    visible=visible,
     cases=lazy("attn_dispatch.testing.cases.split_k:cases"),
     flops=flops,
     bytes=moved_bytes,

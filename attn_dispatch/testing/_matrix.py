@@ -17,6 +17,7 @@ from attn_dispatch._kernel import Direction, Kernel
 from attn_dispatch._selector import Choice
 from attn_dispatch.ops import _checks as checks
 from attn_dispatch.testing._case import Case, Maker
+from attn_dispatch.testing._random_cases import random_case, random_cases
 from attn_dispatch.testing._verify import Trial
 
 Status = Literal["passed", "interpreted", "declined", "no-hardware", "failed"]
@@ -69,8 +70,12 @@ def cells(
     device: str | None = None,
     op: str | None = None,
     quick: bool = False,
+    random: int = 0,
 ) -> list[Cell]:
-    """The cells for this machine. `backend` may be a comma-separated list."""
+    """The cells for this machine. `backend` may be a comma-separated list.
+
+    `random` asks for that many seeded random cases of each built-in op in place of its own.
+    """
     backends = _override.parse(backend) or _registry.backends()
     specs = _registry.ops().values() if op is None else [_registry.op_spec(op)]
     devices, found = _torch_devices(device), []
@@ -79,7 +84,8 @@ def cells(
         suited = [d for d in devices if any(t.matches(_registry.device_record(d)) for t in targets)]
         if targets and not suited:
             found += [Cell(spec.name, "", name, "", "", direction) for direction in _DIRECTIONS]
-        for place, case in itertools.product(suited, spec.cases()):
+        cases = random_cases(spec.name, random) if random else spec.cases()
+        for place, case in itertools.product(suited, cases):
             if (quick and not case.quick) or (case.large and place.type == "cpu"):
                 continue
             found += [
@@ -130,6 +136,13 @@ def _run(cell: Cell, case: Case) -> Outcome:
     return Outcome(cell, "interpreted" if emulated else "passed")
 
 
+def _case_of(cell: Cell) -> Case:
+    for case in _registry.op_spec(cell.op).cases():
+        if case.name == cell.case:
+            return case
+    return random_case(cell.op, int(cell.case.removeprefix("random_")))
+
+
 def run_cell(cell: Cell, case: Case | None = None) -> Outcome:
     """Run one cell, on its op's case of that name unless `case` is given."""
     if not cell.device:
@@ -140,8 +153,7 @@ def run_cell(cell: Cell, case: Case | None = None) -> Outcome:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", BackendWarning)
-            cases = _registry.op_spec(cell.op).cases
-            return _run(cell, case or next(c for c in cases() if c.name == cell.case))
+            return _run(cell, case or _case_of(cell))
     except AssertionError as error:
         return Outcome(cell, "failed", str(error) or "an assertion failed")
     except Exception as error:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,8 +47,8 @@ def as_markdown(outcomes: Sequence[Outcome]) -> str:
     return "\n".join([*lines, "", *(f"- {note}" for note in notes(outcomes)), ""])
 
 
-def as_json(outcomes: Sequence[Outcome], environment: dict[str, Any]) -> dict[str, Any]:
+def as_json(outcomes: Sequence[Outcome], environment: dict[str, Any]) -> str:
     cells = [
         dataclasses.asdict(o.cell) | {"status": o.status, "reason": o.reason} for o in outcomes
     ]
-    return {"version": FORMAT_VERSION, "environment": environment, "cells": cells}
+    return json.dumps({"version": FORMAT_VERSION, "environment": environment, "cells": cells})

@@ -1,11 +1,13 @@
 """Runs one case on one backend and compares it with the op's dense formula."""
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from attn_dispatch import _binding, _dispatch, _registry, dropout
 from attn_dispatch._plan import kernel_args
@@ -21,6 +23,15 @@ def dense(op: str, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     """Output and LSE by the op's plain formula, in the inputs' dtype. For small inputs."""
     spec = _registry.op_spec(op)
     return spec.dense(kernel_args(op, _binding.bind(spec, args, kwargs)))
+
+
+class _WideProducts(TorchDispatchMode):
+    """16-bit matmuls as a GPU does them: in fp32, rounded once. A CPU's own are very slow."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.bmm.default:
+            return func(args[0].float(), args[1].float()).to(args[0].dtype)
+        return func(*args, **(kwargs or {}))
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
@@ -114,7 +125,10 @@ class Trial:
         return values
 
     def judge(self, results: Mapping[str, Tensor]) -> None:
-        exact, plain = self._formula(exact=True), self._formula(exact=False)
+        exact = self._formula(exact=True)
+        narrow_on_cpu = exact["out"].is_cpu and self.make.dtype.itemsize == 2
+        with _WideProducts() if narrow_on_cpu else contextlib.nullcontext():
+            plain = self._formula(exact=False)
         logit, empty = largest_logit(exact["lse"]), exact["lse"] == -math.inf
         compared = dict(results)
         if "row_sum" in compared:

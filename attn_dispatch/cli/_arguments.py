@@ -1,0 +1,119 @@
+"""Builds an op's arguments from NAME=VALUE words."""
+
+import ast
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from torch import Tensor
+
+from attn_dispatch._errors import InvalidInputError, describe
+from attn_dispatch.ops import _checks as checks
+from attn_dispatch.ops.spec import OpSpec
+from attn_dispatch.testing import Maker
+
+DTYPES = {
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp32": torch.float32,
+    "fp64": torch.float64,
+}
+
+Op = Annotated[str, typer.Argument(metavar="OP", help="The op's name.")]
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[NAME=VALUE]...",
+        help="The op's arguments: tensors as shapes (q=2x8x4096x64) or as files saved by torch "
+        "(block_mask=@mask.pt), the rest as values (window=3x3x5, order=raster, kv_lens=[9,70]). "
+        "A missing key or value tensor is shaped like the one before. Default: a small example.",
+    ),
+]
+_HEAD_SIZE = 64
+
+
+def parse_dtype(name: str) -> torch.dtype:
+    spellings = DTYPES | {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
+    return spellings[checks.one_of("--dtype", name.lower(), tuple(spellings))]
+
+
+def _value(text: str) -> Any:
+    if re.fullmatch(r"\d+(x\d+)+", text):
+        return tuple(map(int, text.split("x")))
+    try:
+        return ast.literal_eval(text.capitalize() if text in ("true", "false", "none") else text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _load(name: str, path: Path) -> Tensor:
+    try:
+        tensor = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        came = f"names {path}, which cannot be read ({describe(error).splitlines()[0]})"
+        raise checks.wrong(name, came, "a file written by torch.save") from None
+    if not isinstance(tensor, Tensor):
+        raise checks.wrong(name, f"names a file that holds a {type(tensor).__name__}", "one tensor")
+    return tensor
+
+
+def _tensor(name: str, role: str, text: str, dtype: torch.dtype) -> Any:
+    if text.startswith("@"):
+        return _load(name, Path(text[1:]))
+    value = _value(text)
+    if role == "index" and "x" not in text:
+        return value
+    shape = value if isinstance(value, tuple | list) else (value,)
+    if not all(checks.is_integer(size) and size >= 0 for size in shape):
+        raise checks.wrong(name, f"is {text!r}", "a shape such as 2x8x4096x64, or @FILE")
+    return _placeholder(shape, {"mask": torch.bool, "index": torch.int32}.get(role, dtype))
+
+
+def _placeholder(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A tensor that takes no memory: all True, or all 0."""
+    return torch.full((), dtype == torch.bool, dtype=dtype).expand(*shape)
+
+
+def _implied_queries(named: dict[str, Any]) -> tuple[int, ...]:
+    """The shape of `q` where a canvas, grid or block mask fixes the number of tokens."""
+    if "canvas" in named:
+        window = named.get("window")
+        per_head = isinstance(window, list | tuple) and window and not checks.is_integer(window[0])
+        text = named.get("text_len")
+        tokens = math.prod(checks.sizes("canvas", named["canvas"], 3))
+        tokens += text if checks.is_integer(text) else 0
+        return 1, len(named["window"]) if per_head else 1, tokens, _HEAD_SIZE
+    if "grid" in named:
+        tokens = checks.integer("num_global", named.get("num_global", 0), 0)
+        return 1, 1, tokens + math.prod(checks.sizes("grid", named["grid"], 2)), _HEAD_SIZE
+    if "block_mask" in named and named["block_mask"].ndim >= 2:
+        batch, heads, blocks, _ = (1, 1, *named["block_mask"].shape)[-4:]
+        size = checks.integer("block_size", named.get("block_size", 64), 1)
+        return batch, heads, blocks * size, _HEAD_SIZE
+    return ()
+
+
+def build(spec: OpSpec[Any], words: Sequence[str] | None, dtype: torch.dtype) -> dict[str, Any]:
+    roles = {arg.name: arg.role for arg in spec.tensors}
+    named: dict[str, Any] = {}
+    for word in words or ():
+        name, equals, text = word.partition("=")
+        if not equals or not text or name in named:
+            raise InvalidInputError(f"{word!r}: expected NAME=VALUE, once for each name")
+        named[name] = _tensor(name, roles[name], text, dtype) if name in roles else _value(text)
+    first, *others = spec.names("value")
+    if first not in named:
+        if not (shape := _implied_queries(named)):
+            return {**next(iter(spec.cases())).build(Maker(dtype, "cpu")), **named}
+        named[first] = _placeholder(shape, dtype)
+    for before, name in zip((first, *others), others, strict=False):
+        named.setdefault(name, named[before].detach())
+    if "block_mask" in spec.parameters and "block_mask" not in named:
+        size = checks.integer("block_size", named.get("block_size", 64), 1)
+        blocks = [-(-named[name].shape[2] // size) for name in "qk" if named[name].ndim > 2]
+        named["block_mask"] = _placeholder((1, *blocks), torch.bool)
+    return named

@@ -1,0 +1,48 @@
+"""`attn-dispatch show`."""
+
+import math
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from attn_dispatch import _registry
+from attn_dispatch._errors import InvalidInputError
+from attn_dispatch._plan import kernel_args
+from attn_dispatch.cli import _arguments
+from attn_dispatch.cli._output import check_picture
+
+
+def show(
+    op: _arguments.Op,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .png, .svg or .pdf file.")],
+    words: _arguments.Words = None,
+    batch: Annotated[int, typer.Option(min=0, help="The row of the batch to draw.")] = 0,
+    head: Annotated[int, typer.Option(min=0, help="The head to draw.")] = 0,
+    query: Annotated[
+        int | None, typer.Option(min=0, help="The query to follow. Default: a central one.")
+    ] = None,
+) -> None:
+    """Draw who attends to whom, to check a window or a block mask before training on it."""
+    spec = _registry.op_spec(op)
+    if spec.visible is None:
+        raise InvalidInputError(f"{op} has no picture: its OpSpec gives no `visible`")
+    check_picture("--output", output)
+    args = kernel_args(op, _arguments.build(spec, words, torch.float32))
+    shape = args[0].shape
+    limits = {"--batch": shape[0], "--head": shape[1], "--query": math.prod(shape[2:-1])}
+    for (option, count), value in zip(limits.items(), (batch, head, query or 0), strict=True):
+        if value >= count:
+            raise InvalidInputError(f"{option} is {value}; expected less than {count}")
+
+    from attn_dispatch.cli._picture import draw
+
+    def sees(rows: torch.Tensor) -> torch.Tensor:
+        assert spec.visible is not None
+        return spec.visible(args, rows).expand(*shape[:2], len(rows), -1)[batch, head]
+
+    if not sees(torch.tensor([0])).numel():
+        raise InvalidInputError("there are no keys to draw")
+    draw(op, args, sees, query).savefig(output, dpi=110)
+    typer.echo(f"wrote {output}")

@@ -1,0 +1,161 @@
+"""Seeded random cases: shapes around tile edges, layouts, masks, options and magnitudes."""
+
+import math
+from collections.abc import Callable, Iterator
+from random import Random
+from typing import Any
+
+import torch
+
+from attn_dispatch.testing._case import Case, Maker
+from attn_dispatch.testing.cases import block_sparse, floyd, sliding_chunk_2d, sliding_tile, split_k
+from attn_dispatch.testing.cases._common import (
+    channels_outside,
+    heads_inside,
+    offset_by_one,
+    relaid,
+)
+
+Call = dict[str, Any]
+
+# Few pairs, so that cases share compiled kernels.
+_FORMATS = [(torch.float16, 64), (torch.bfloat16, 128)] * 2 + [(torch.float32, 48)]
+
+
+def _with_gaps(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.cat([tensor, torch.full_like(tensor, math.nan)], -1)[..., : tensor.shape[-1]]
+
+
+_LAYOUTS = (torch.clone, heads_inside, _with_gaps) * 2 + (offset_by_one, channels_outside)
+
+
+def _near_edge(rng: Random, most: int) -> int:
+    """A size up to `most`, usually within one of a tile's edge."""
+    edge = rng.choice([e for e in (1, 16, 32, 64, 128, 192, 256, 512, 1024) if e <= most])
+    near = edge + rng.randint(-1, 1) if rng.random() < 0.7 else rng.randint(1, most)
+    return min(max(near, 1), most)
+
+
+def _heads(rng: Random) -> dict[str, int]:
+    kv_heads = rng.randint(1, 2)
+    return {"heads": kv_heads * rng.choice((1, 1, 2, 3)), "kv_heads": kv_heads}
+
+
+def _floyd(rng: Random, make: Maker, head_size: int, std: float) -> Call:
+    sizes = [_near_edge(rng, most) for most in (129, 65, 17)]
+    rng.shuffle(sizes)
+    shape = (rng.randint(1, 2), rng.randint(1, 2), *sizes)
+    call = floyd.operands(make, shape[0], shape[1], shape[2], shape[3], shape[4], head_size, std)
+
+    def broadcast() -> list[int]:
+        return [rng.choice((1, size)) for size in shape][rng.choice((0, 0, 2, 4)) :]
+
+    options: Call = {
+        "mask": make.chance(*broadcast(), p=rng.choice((0.1, 0.7))),
+        "bias": make.randn(*broadcast()),
+        "softcap": rng.choice((2.0, 30.0)),
+        "dropout_p": rng.choice((0.15, 0.5)),
+    }
+    chosen = rng.choice(
+        [(), ("mask",), ("mask",), ("bias",), ("mask", "dropout_p"), tuple(options)]
+    )
+    return call | {name: options[name] for name in chosen}
+
+
+def _block_sparse(rng: Random, make: Maker, head_size: int, std: float) -> Call:
+    batch, heads, size = rng.randint(1, 2), _heads(rng), rng.choice((64, 64, 128, 256))
+    lengths = _near_edge(rng, 400), _near_edge(rng, 700)
+    call = make.qkv(
+        batch, heads.pop("heads"), lengths[0], head_size, kv_length=lengths[1], std=std, **heads
+    )
+    leading = [rng.choice((1, n)) for n in call["q"].shape[:2]]
+    blocks = [-(-length // size) for length in lengths]
+    mask = make.chance(*leading, *blocks, p=rng.choice((0.2, 0.6, 1.0)))
+    call |= {"block_mask": rng.choice((mask, mask[0], channels_outside(mask))), "block_size": size}
+    if rng.random() < 0.4:
+        return call
+    valid = [
+        [rng.choice((0, size, size, _near_edge(rng, size))) for _ in range(blocks[1])]
+        for _ in range(rng.choice((1, batch)))
+    ]
+    return block_sparse.with_valid_sizes(call, make.ints(valid))
+
+
+def _sliding_tile(rng: Random, make: Maker, head_size: int, std: float) -> Call:
+    tile = rng.choice(((4, 4, 4), (1, 8, 8), (2, 8, 8), (3, 8, 8), (2, 3, 5)))
+    counts = [rng.randint(1, most) for most in rng.sample((4, 2, 2), 3)]
+    order = rng.choice(("tile", "raster"))
+    ragged = order == "raster" and rng.random() < 0.5
+    canvas = tuple(n * t - ragged * rng.randrange(t) for n, t in zip(counts, tile, strict=True))
+    batch, options = rng.randint(1, 2), dict[str, Any](_heads(rng))
+    windows = [[rng.choice((1, 1, 3, n)) for n in counts] for _ in range(options["heads"])]
+    if rng.random() < 0.6:
+        options["text"] = text = _near_edge(rng, 130)
+        lengths = [rng.choice((0, text, _near_edge(rng, text))) for _ in range(batch)]
+        options["text_len"] = rng.choice((None, lengths[0], make.ints(lengths)))
+    window = rng.choice((windows, windows[0]))
+    options |= {"batch": batch, "head_size": head_size, "std": std}
+    return sliding_tile.video(make, canvas, tile, window, order, **options)
+
+
+def _sliding_chunk_2d(rng: Random, make: Maker, head_size: int, std: float) -> Call:
+    window, mode = rng.choice((3, 7, 8)), rng.choice(("chunk", "chunk", "exact", "cyclic"))
+    nx, ny = (
+        window * rng.randint(3, 4) if mode == "cyclic" else rng.randint(1, 4 * window + 1)
+        for _ in "xy"
+    )
+    num_global, biases = rng.choice(
+        ((0, ()), (1, ()), (rng.randint(1, 3), sliding_chunk_2d.BIASES))
+    )
+    options: Call = {"batch": rng.randint(1, 2), "head_size": head_size, "std": std, **_heads(rng)}
+    return sliding_chunk_2d.image(
+        make, (nx, ny), window, mode, num_global=num_global, biases=biases, **options
+    )
+
+
+def _split_k(rng: Random, make: Maker, head_size: int, std: float) -> Call:
+    page_size = rng.choice((0, 0, 16, 128))
+    capacity = -(-_near_edge(rng, 1500) // (page_size or 1)) * (page_size or 1)
+    lens = [
+        rng.choice((0, capacity, *[_near_edge(rng, capacity)] * 3))
+        for _ in range(rng.randint(1, 4))
+    ]
+    starts = rng.choice((None, [rng.randint(0, length) for length in lens]))
+    options: Call = {"queries": rng.choice((1, 1, 2, 5, 16)), "head_size": head_size, "std": std}
+    call = split_k.cache(make, capacity, lens, starts, **options, **_heads(rng))
+    call |= {"causal": rng.random() < 0.7, "num_splits": rng.choice((None, None, 1, 7))}
+    return split_k.paged(make, call, page_size) if page_size else call
+
+
+_BUILDERS: dict[str, Callable[[Random, Maker, int, float], Call]] = {
+    "floyd": _floyd,
+    "block_sparse": _block_sparse,
+    "sliding_tile": _sliding_tile,
+    "sliding_chunk_2d": _sliding_chunk_2d,
+    "split_k": _split_k,
+}
+
+
+def random_case(op: str, seed: int) -> Case:
+    dtype, head_size = _FORMATS[seed % len(_FORMATS)]
+
+    def build(make: Maker) -> Call:
+        rng = Random(f"{op} {seed}")
+        call = _BUILDERS[op](rng, make, head_size, rng.choice((0.1, 1, 1, 1, 4, 16)))
+        call["scale"] = rng.choice((None, None, 0.05, -0.2))
+        return relaid(call, lambda tensor: rng.choice(_LAYOUTS)(tensor))
+
+    rng = Random(seed)
+    return Case(
+        f"random_{seed}",
+        build,
+        (dtype,),
+        quick=True,
+        grad_out=rng.choice(_LAYOUTS),
+        lse_gradient=rng.random() < 0.3,
+        frozen=rng.choice(((), ("bias", *sliding_chunk_2d.BIASES))),
+    )
+
+
+def random_cases(op: str, count: int) -> Iterator[Case]:
+    return (random_case(op, seed) for seed in range(count if op in _BUILDERS else 0))
