@@ -1,0 +1,8 @@
+"""Attention over several devices: pass DTensors to `attn_dispatch.call`.
+
+Their placements say how the work is split. See docs/distributed.md.
+"""
+
+from attn_dispatch.distributed._agreement import unchecked
+
+__all__ = ["unchecked"]
