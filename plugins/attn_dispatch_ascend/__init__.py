@@ -1,0 +1,75 @@
+"""The `ascend` backend: Huawei's NPUs through torch_npu.
+
+Checked against the vendor's interface, not run on hardware.
+"""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+
+from attn_dispatch.plugin import Backend, DeviceProbe, Kernel, Target, hookimpl
+from attn_dispatch_ascend import floyd, limits, runtime, split_k, tiled
+
+_HALVES = (torch.float16, torch.bfloat16)
+_TILED_OPTIONS = {
+    "block_sparse": {"kv_block_sizes", "block_size"},
+    "sliding_tile": {"text_len"},
+    "sliding_chunk_2d": {"mode", "num_global"},
+}
+
+_kernel = functools.partial(
+    Kernel, rank=100, targets=[Target(type="npu", vendor="huawei", architectures=("A2", "A3"))]
+)
+_floyd = functools.partial(
+    _kernel, op="floyd", dtypes=_HALVES, head_sizes=range(1, 129), check=limits.check_floyd
+)
+_tiled = functools.partial(_kernel, dtypes=(*_HALVES, torch.float32), check=limits.check_tiled)
+
+
+# No vendor backward takes a gradient of the LSE, so no backward here declares "return_lse".
+def _kernels() -> Iterator[Kernel]:
+    yield _floyd(
+        direction="forward",
+        run=floyd.forward,
+        options={"mask", "return_lse", "return_stats"},
+        deterministic=True,
+    )
+    yield _floyd(direction="backward", run=floyd.backward, options={"mask"})
+    for op, options in _TILED_OPTIONS.items():
+        yield _tiled(
+            op=op,
+            direction="forward",
+            run=tiled.forward,
+            head_sizes=range(1, 769),
+            options=options | {"return_lse"},
+            deterministic=True,
+        )
+        yield _tiled(
+            op=op,
+            direction="backward",
+            run=tiled.backward,
+            head_sizes=range(1, 513),
+            options=options,
+        )
+    yield _kernel(
+        op="split_k",
+        direction="forward",
+        run=split_k.forward,
+        dtypes=_HALVES,
+        head_sizes=range(1, 513),
+        # The vendor chooses its own splits, and every `num_splits` has the same result.
+        options={"kv_lens", "kv_starts", "page_table", "causal", "num_splits", "return_lse"},
+        deterministic=True,
+        check=limits.check_split_k,
+    )
+
+
+@hookimpl
+def attn_dispatch_backends() -> list[Backend]:
+    return [Backend(name="ascend", api_version=1, kernels=list(_kernels()), probe=runtime.probe)]
+
+
+@hookimpl
+def attn_dispatch_devices() -> list[DeviceProbe]:
+    return [DeviceProbe("npu", runtime.find_devices)]

@@ -1,0 +1,75 @@
+"""The vendor's limits, as reasons to decline. docs/kernels/ascend.md gives their sources."""
+
+import math
+from collections.abc import Iterator
+
+from attn_dispatch.plugin import FloydArgs, Problem
+
+# The vendor writes "2K", "1M" and "2M"; the smaller reading is safe under both.
+FLOYD_BATCH = 2_000
+LENGTH = 1_000_000
+FUSION_BATCH = 2_000_000
+HEADS = 256
+INFER_BATCH = 65_536
+INFER_GROUP = 64
+_INFER_DECODE_KEYS = 262_144
+_INFER_LENGTH = 20_971_520
+
+_FLOYD_HEAD_SIZES = (32, 64, 128)
+
+# Estimates, not measurements. `reference` multiplies in fp32 and makes about this many passes
+# over the scores, where the fused op multiplies in 16 bits and makes one.
+_REFERENCE_COST = 8
+# Padded work (scores times channels) below this is 2 GFLOP: less than launching `reference`.
+_NEGLIGIBLE_WORK = 1 << 28
+
+
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+def floyd_padded_sizes(args: FloydArgs) -> tuple[int, int, int, int]:
+    """I, K, J and D as the vendor takes them."""
+    _, _, rows, columns, pivots = args.score_shape
+    channels = min(size for size in _FLOYD_HEAD_SIZES if size >= args.q.shape[4])
+    return round_up(rows, 16), round_up(columns, 128), round_up(pivots, 128), channels
+
+
+def _at_most(what: str, size: int, most: int) -> Iterator[str]:
+    if size > most:
+        yield f"takes at most {most:,} {what}, not {size:,}"
+
+
+def check_floyd(problem: Problem) -> Iterator[str]:
+    args: FloydArgs = problem.args
+    batch, heads, *sizes = args.score_shape
+    padded = floyd_padded_sizes(args)
+    yield from _at_most("rows in a batch", batch, FLOYD_BATCH)
+    yield from _at_most("heads", heads, HEADS)
+    yield from _at_most("nodes after padding", max(padded[:3]), LENGTH)
+    for axis, name in ((1, "H"), (3, "K")):
+        if args.mask is not None and args.mask.shape[axis] > 1 and args.mask.stride(axis):
+            yield f"takes no mask that varies over {name}, only one that broadcasts to [B,1,I,1,J]"
+    waste = math.prod(padded) / (math.prod(sizes) * problem.head_size)
+    if waste > _REFERENCE_COST and batch * heads * math.prod(padded) > _NEGLIGIBLE_WORK:
+        yield f"padding I, K, J and D to {padded} would take {waste:.1f} times the work"
+
+
+def check_tiled(problem: Problem) -> Iterator[str]:
+    args = problem.args
+    # A tile may visit every key, and block_sparse gathers whole blocks.
+    keys = args.k.shape[2]
+    if problem.op == "block_sparse":
+        keys = round_up(keys, min(args.block_size, keys))
+    yield from _at_most("tokens", max(args.q.shape[2], keys), LENGTH)
+
+
+def check_split_k(problem: Problem) -> Iterator[str]:
+    args = problem.args
+    _, heads, queries, _ = args.q.shape
+    yield from _at_most("heads", heads, HEADS)
+    yield from _at_most("query heads for each key head", heads // args.k.shape[1], INFER_GROUP)
+    if queries == 1:
+        yield from _at_most("keys for a single query", args.capacity, _INFER_DECODE_KEYS)
+    else:
+        yield from _at_most("tokens", max(queries, args.capacity), _INFER_LENGTH)

@@ -1,0 +1,72 @@
+"""The forward of split_k on `npu_fused_infer_attention_score`."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.plugin import Problem, Result, SplitKArgs
+from attn_dispatch_ascend import limits
+from attn_dispatch_ascend.caches import aligned_channels, caches
+from attn_dispatch_ascend.conventions import blanked, signed, vendor_scale
+
+_RIGHT_DOWN_CAUSAL = 3
+
+
+@functools.cache
+def _causal_mask(device: torch.device) -> Tensor:
+    """The one mask that the vendor's causal modes take, whatever the lengths."""
+    return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)
+
+
+def _host_ranges(args: SplitKArgs) -> tuple[list[int], list[int]]:
+    """Each row's first key and its number of keys. Reading them from the device synchronises."""
+    if args.kv_lens is None and args.kv_starts is None:
+        return [0] * len(args.q), [args.capacity] * len(args.q)
+    starts, ends = torch.stack(args.key_range()).tolist()
+    return starts, [max(0, end - start) for start, end in zip(starts, ends, strict=True)]
+
+
+def _empty_rows(args: SplitKArgs, counts: list[int]) -> Tensor | None:
+    """`[B,1,Sq,1]`: the queries that see no key."""
+    queries = args.q.shape[2]
+    if min(counts) >= (queries if args.causal else 1):
+        return None
+    starts, ends = (bound.view(-1, 1, 1, 1) for bound in args.key_range())
+    hidden = torch.arange(queries - 1, -1, -1, device=args.q.device)[:, None] if args.causal else 0
+    return ends - hidden <= starts
+
+
+def forward(problem: Problem, args: SplitKArgs, result: Result) -> None:
+    _, heads, queries, channels = args.q.shape
+    if heads <= limits.INFER_GROUP:
+        args = args.without_repeated_heads()
+    starts, counts = _host_ranges(args)
+    empty = _empty_rows(args, counts)
+    # An empty row is given one key, whatever that holds, and its results are overwritten.
+    lengths = [max(count, 1) for count in counts]
+    masking: dict[str, Any] = {}
+    if args.causal and queries > 1:
+        masking = {"atten_mask": _causal_mask(args.q.device), "sparse_mode": _RIGHT_DOWN_CAUSAL}
+    for cache in caches(args, starts, lengths):
+        rows, head_axis = cache.rows, cache.layout.index("N")
+        q = aligned_channels(signed(args.q[rows], args.scale).movedim(1, head_axis))
+        out, lse = torch.ops.npu.npu_fused_infer_attention_score(
+            q,
+            cache.k,
+            cache.v,
+            actual_seq_lengths=[queries] * len(q),
+            actual_seq_lengths_kv=lengths[rows],
+            num_heads=heads,
+            num_key_value_heads=args.k.shape[1],
+            scale=vendor_scale(args.scale),
+            input_layout=cache.layout,
+            softmax_lse_flag=True,
+            **masking,
+            **cache.paging,
+        )
+        unseeing = None if empty is None else empty[rows]
+        result.out[rows] = blanked(out.movedim(head_axis, 1)[..., :channels], unseeing)
+        result.lse[rows] = blanked(lse, unseeing, -math.inf)[..., 0]

@@ -1,0 +1,42 @@
+"""The whole conformance suite, through the plugin, on the stand-ins."""
+
+import re
+
+import pytest
+
+from attn_dispatch.testing import cells, run_cell
+
+# Any other refusal, such as one for the cost of padding, would leave cases silently unchecked.
+REFUSALS = {
+    "floyd": r"not torch.float(32|64)|`(bias|softcap|dropout_p)`|mask that varies over [HK]",
+    "block_sparse": r"not torch.float64",
+    "sliding_tile": r"not torch.float64",
+    "sliding_chunk_2d": r"not torch.float64|`(rel|global)_bias`",
+    "split_k": r"not torch.float(32|64)",
+}
+SHARED = "plain heads_inside misaligned large_logits negative_scale zero_scale head_size_20"
+MUST_RUN = {
+    "floyd": "npu_shape padded_batch mask_pivots many_rows many_columns known_masked_mean",
+    "block_sparse": "uneven_rows variable_sizes nothing_chosen grouped_shared_mask",
+    "sliding_tile": "raster text ragged_raster grouped_heads",
+    "sliding_chunk_2d": "ragged exact cyclic globals longformer",
+    "split_k": "nan_past_lengths left_padding causal paged paged_causal expanded_heads",
+}
+
+
+@pytest.mark.parametrize(
+    ("op", "direction"),
+    [(op, "forward") for op in REFUSALS] + [(op, "backward") for op in REFUSALS if op != "split_k"],
+)
+def test_conformance(npu, op, direction):
+    expected_refusal = f"{REFUSALS[op]}|no gradient through the LSE"
+    matrix = [c for c in cells(backend="ascend", device="cpu", op=op) if c.direction == direction]
+    ran, wrong = set(), []
+    for outcome in map(run_cell, matrix):
+        if outcome.status == "interpreted":
+            ran.add(outcome.cell.case)
+        elif outcome.status != "declined" or not re.search(expected_refusal, outcome.reason):
+            wrong.append(f"{outcome.cell}: {outcome.status}: {outcome.reason}")
+        npu.clear()
+    assert not wrong, "\n".join(wrong)
+    assert ran >= {*SHARED.split(), *MUST_RUN[op].split()}
