@@ -12,3 +12,14 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture
+def fresh_warnings():
+    """Forget which causes were warned of, and the choices that were made in silence."""
+    from attn_dispatch import _registry, _selector
+
+    _selector._warned.clear()
+    _registry.plans.clear()
+    yield
+    _registry.plans.clear()

@@ -69,6 +69,8 @@ class Case:
     """The backward also gets a gradient for the LSE."""
     frozen: Collection[str] = ()
     """Differentiable arguments that want no gradient."""
+    cancelling: float = 0.0
+    """For an output built to cancel: the size of its terms."""
     replay: bool = False
     """On a GPU, also capture it in a CUDA graph and replay it on a `second` maker's data."""
     expect: Callable[[Mapping[str, Any], Mapping[str, Tensor]], None] | None = None

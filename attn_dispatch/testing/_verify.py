@@ -130,6 +130,7 @@ class Trial:
         with _WideProducts() if narrow_on_cpu else contextlib.nullcontext():
             plain = self._formula(exact=False)
         logit, empty = largest_logit(exact["lse"]), exact["lse"] == -math.inf
+        exact["cancelling_out"] = torch.full_like(exact["out"], self.case.cancelling)
         compared = dict(results)
         if "row_sum" in compared:
             compared["lse"] = compared["row_max"] + compared.pop("row_sum").log()

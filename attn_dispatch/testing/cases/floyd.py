@@ -115,6 +115,7 @@ def cases() -> Iterator[Case]:
         _opposite_values,
         (SINGLE,),
         forward_only=True,
+        cancelling=1.0,
         expect=lambda _, got: assert_near(got["out"], 0.0, scale=1.0),
     )
     yield Case("large_grid", lambda m: operands(m, 512, 4, 33, 33, 33, 16), (HALF,), large=True)

@@ -1,0 +1,129 @@
+import pytest
+import torch
+from helpers import OPS, backend, kernel, leaves, sample
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import attn_dispatch as ad
+from attn_dispatch import _opaque
+from attn_dispatch.testing.cases._common import heads_inside, relaid
+
+CASES = {
+    "floyd": "bias",
+    "block_sparse": "variable_sizes",
+    "sliding_tile": "text_as_int",
+    "sliding_chunk_2d": "biases",
+    "split_k": "paged",
+}
+
+
+@pytest.fixture(autouse=True)
+def _fresh_dynamo():
+    torch.compiler.reset()
+
+
+def permuted(op):
+    call = relaid(sample(op, CASES[op]), lambda t: heads_inside(t.nan_to_num()).requires_grad_())
+    return {n: v.requires_grad_() if n.endswith("bias") else v for n, v in call.items()}
+
+
+def with_gradients(function, call):
+    out, lse = function(call)
+    return out, lse, *torch.autograd.grad(out.square().sum() + lse.exp().sum(), leaves(call))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_opcheck_on_permuted_inputs(op):
+    arguments = _opaque.forward_arguments(op, (), permuted(op) | {"return_lse": True}, None)
+    torch.library.opcheck(torch.ops.attn_dispatch.forward.default, arguments, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("op", "compiler"),
+    [*((op, "aot_eager") for op in OPS), ("floyd", "inductor"), ("sliding_tile", "inductor")],
+)
+def test_fullgraph_equals_eager_in_values_and_strides(op, compiler):
+    def attend(call):
+        return getattr(ad, op)(**call, scale=0.05, return_lse=True)
+
+    call = permuted(op)
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend=compiler)
+    for got, wanted in zip(
+        with_gradients(compiled, call), with_gradients(attend, call), strict=True
+    ):
+        assert torch.equal(got, wanted)
+        assert got.squeeze().stride() == wanted.squeeze().stride()
+
+
+def test_changing_shapes_and_windows_compile_once():
+    def attend(q, grid, window):
+        scale = q.shape[-1] ** -0.5
+        return ad.call("sliding_chunk_2d", q, q, q, grid=grid, window=window, scale=scale)
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend=counter)
+    for grid, window in (((5, 7), 4), ((6, 9), 2), ((11, 4), 5)):
+        q = torch.randn(2, 3, grid[0] * grid[1], 8, requires_grad=True)
+        grads = (torch.autograd.grad(f(q, grid, window).sum(), q) for f in (compiled, attend))
+        torch.testing.assert_close(*grads)
+    assert counter.frame_count == 1
+
+
+def test_the_choice_is_made_at_run_time_and_handed_to_the_backward():
+    log, call = [], sample("floyd", grad=True)
+    compiled = torch.compile(
+        lambda call: ad.call("floyd", **call), fullgraph=True, backend="aot_eager"
+    )
+    pair = (kernel(direction=d, log=log, rank=-1) for d in ("forward", "backward"))
+    with backend("low", *pair):
+        unforced = compiled(call)
+        with ad.use_backend("low"):
+            forced = compiled(call)
+            unforced.sum().backward()
+        assert log == ["forward"]
+        forced.sum().backward()
+    assert log == ["forward", "backward"]
+
+
+def test_dropout_stats_and_autocast_under_compile():
+    def attend(call):
+        with torch.autocast("cpu", torch.bfloat16):
+            return ad.floyd(**call, dropout_p=0.3, return_stats=True, backend=["reference"])
+
+    def run(function):
+        torch.manual_seed(3)
+        returned = function(call)
+        return *returned, *torch.autograd.grad(returned[0].sum(), leaves(call))
+
+    call = sample("floyd", grad=True)
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(run(compiled), run(attend), rtol=0, atol=0)
+
+
+def test_backward_and_merge_compile():
+    def step(q, k, v):
+        out, lse = ad.merge(*zip(ad.split_k(q, k, v, return_lse=True), strict=True))
+        return ad.backward("split_k", out, q, k, v, out=out, lse=lse)
+
+    tensors = sample("split_k").values()
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(*tensors), step(*tensors))
+
+
+def test_bad_input_raises_our_error_from_compiled_code():
+    compiled = torch.compile(
+        lambda call: ad.call("split_k", **call), fullgraph=True, backend="aot_eager"
+    )
+    with pytest.raises(ad.InvalidInputError, match="`kv_lens` holds 999"):
+        compiled(sample("split_k") | {"kv_lens": torch.tensor([1, 999])})
+
+
+def test_export_and_make_fx_record_the_op():
+    class Decode(torch.nn.Module):
+        def forward(self, q, k, v):
+            return ad.split_k(q, k, v, causal=False)
+
+    q, k, v = sample("split_k").values()
+    Decode()(q, k, v)
+    for traced in (torch.export.export(Decode(), (q, k, v)).module(), make_fx(Decode())(q, k, v)):
+        assert torch.equal(traced(2 * q, k, v), Decode()(2 * q, k, v))

@@ -1,0 +1,59 @@
+"""The reference backend gives the same results however small its blocks, and keeps them small."""
+
+import pytest
+import torch
+from helpers import OPS
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import attn_dispatch as ad
+from attn_dispatch.testing import Maker, cells, run_cell
+from attn_dispatch.testing.cases import floyd, sliding_chunk_2d, sliding_tile, split_k
+from attn_dispatch_reference import floyd as floyd_kernels
+from attn_dispatch_reference import split_k as split_k_kernels
+from attn_dispatch_reference import tiled as tiled_kernels
+
+KERNELS = (floyd_kernels, split_k_kernels, tiled_kernels)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_many_small_blocks(op, monkeypatch):
+    for module in KERNELS:
+        monkeypatch.setattr(module, "max_scores", lambda device: 400 if op == "floyd" else 3000)
+    matrix = cells(backend="reference", device="cpu", op=op, quick=True)
+    outcomes = [run_cell(cell) for cell in matrix if cell.dtype == "float64"]
+    assert {(outcome.status, outcome.reason) for outcome in outcomes} == {("passed", "")}
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if torch.is_tensor(result):
+            size = result.untyped_storage().nbytes() // result.element_size()
+            self.elements = max(self.elements, size)
+        return result
+
+
+LARGE = {
+    "floyd": lambda m: floyd.operands(m, 1, 1, 200, 200, 200, 4),
+    "block_sparse": lambda m: m.qkv(1, 1, 4096, 4) | {"block_mask": m.chance(1, 64, 64)},
+    "sliding_tile": lambda m: sliding_tile.video(
+        m, (8, 16, 32), (8, 8, 8), (1, 2, 3), "raster", text=700, head_size=4
+    ),
+    "sliding_chunk_2d": lambda m: sliding_chunk_2d.image(
+        m, (90, 90), 8, "exact", num_global=300, head_size=4
+    ),
+    "split_k": lambda m: split_k.cache(m, 30000, [30000], queries=64, head_size=4),
+}
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_no_tensor_grows_with_the_score_matrix(op):
+    call = LARGE[op](Maker(torch.float32, "cpu"))
+    plan = ad._plan.find_plan(op, call, "reference", ("q",), False)
+    args = plan.args(tuple(call.values()))
+    with LargestTensor() as largest:
+        result = plan.forward(args)
+        plan.backward(args, result, result.out, None)
+    assert 2**19 < largest.elements <= 2**20 < plan.spec.flops(args) / 32 / 3
