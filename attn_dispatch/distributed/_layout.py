@@ -12,12 +12,13 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from attn_dispatch import _binding
 from attn_dispatch._errors import InvalidInputError
-from attn_dispatch._plan import MAX_PLANS, Plan, signature
+from attn_dispatch._plan import Plan
 from attn_dispatch.distributed._axes import EXCHANGED, MERGED, SPLIT_OF, axes_of
 from attn_dispatch.distributed._ranges import chunks, contains, key_heads, within
 from attn_dispatch.ops import _checks as checks
 from attn_dispatch.ops.spec import OpSpec
 
+_MAX_LAYOUTS = 256
 _layouts: dict[Hashable, "Layout"] = {}
 
 
@@ -52,15 +53,13 @@ def _dims_sharding(placements: Sequence[Placement], axis: int) -> list[int]:
     return [dim for dim, placement in enumerate(placements) if _sharded_axis(placement) == axis]
 
 
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+
+
 def _stand_ins(spec: OpSpec[Any], named: Mapping[str, Any]) -> dict[str, Any]:
     """The call on one device, after autocast, with tensors that take no memory."""
-    dense = {
-        name: value
-        for name in spec.names("value", "bias", "mask", "index")
-        if isinstance(value := named.get(name), Tensor)
-        and value.layout == torch.strided
-        and not value.is_nested
-    }
+    dense = {name: value for name, value in named.items() if _is_dense(value)}
     scalars = {n: torch.empty((), dtype=t.dtype, device=t.device) for n, t in dense.items()}
     scalars = _binding.autocast(spec.names("value"), scalars)
     return {**named, **{name: scalars[name].expand(t.shape) for name, t in dense.items()}}
@@ -269,18 +268,24 @@ def _check_mesh(op: str, named: Mapping[str, Any], mesh: DeviceMesh) -> None:
         )
 
 
+def _traits(value: Any) -> Hashable:
+    """Everything about an argument that a layout may depend on."""
+    if not isinstance(value, Tensor):
+        return repr(value)
+    if not _is_dense(value):
+        return None  # Validation refuses it.
+    shards = (value.placements, value.to_local().shape) if isinstance(value, DTensor) else None
+    return value.shape, value.dtype, value.device, value.requires_grad, shards
+
+
 def find_layout(spec: OpSpec[Any], named: Mapping[str, Any], mesh: DeviceMesh) -> Layout:
     _check_mesh(spec.name, named, mesh)
-    shards = [
-        (value.placements, value.to_local().shape) if isinstance(value, DTensor) else None
-        for value in named.values()
-    ]
     modes = torch.is_grad_enabled(), _binding.autocast_dtype(named[spec.tensors[0].name])
     place = tuple(mesh.shape), tuple(mesh.get_coordinate() or ())
-    key = signature([spec, modes, place, *named, *shards], named.values())
+    key = (spec, modes, place, *named, *map(_traits, named.values()))
     layout = _layouts.get(key)
     if layout is None:
-        if len(_layouts) >= MAX_PLANS:
+        if len(_layouts) >= _MAX_LAYOUTS:
             _layouts.clear()
         layout = _layouts[key] = Layout(spec, named, mesh)
     return layout
