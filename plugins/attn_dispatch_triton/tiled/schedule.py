@@ -1,0 +1,92 @@
+"""What an op tells the shared main loops: which tokens a program owns, and which it visits.
+
+A program owns a tile of queries and visits keys. In the pass for the gradients of k and v it is
+the other way round, and the schedule is *transposed*.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attn_dispatch_triton.tiled.tiling import Stage, Tiling
+
+
+class Rows(NamedTuple):
+    """The tokens that one program owns."""
+
+    token: Any  # [rows] token numbers
+    exists: Any  # [rows] False where the tile overhangs: nothing is read or written there
+    valid: Any  # [rows] False for padded keys too: they are not read, and their gradient is zero
+    partial: Any  # -1, or where token 0 goes among the partial results, if programs share the rows
+
+
+class Visit(NamedTuple):
+    """The tokens of one step of a walk."""
+
+    token: Any  # [step] token numbers
+    valid: Any  # [step] False where nothing may be read or attended to
+    edge: Any  # scalar; while it is False, all are valid and the scores need no mask
+    corner: Any  # the same tokens, as coordinates in the op's tensor descriptor
+    cursor: Any  # the walk's state for the next step
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """An op's device functions and the sizes that they are compiled for: one kernel constant.
+
+    With S for the schedule itself, `geometry` for the op's `hidden` integers and `tables` for its
+    two tensors:
+
+    - `own(S, geometry, tables, batch, head, tile)` gives a program's Rows.
+    - `start(S, geometry, tables, batch, head, tile)` gives the number of steps in its walk, the
+      walk's constants `walk`, and the first cursor.
+    - `visit(S, walk, cursor, step)` gives a Visit.
+    - `bias(S, walk, step)`, if there is one, gives `[rows, step]` terms in base-2 units. For
+      keys they include the mask, as -inf.
+    """
+
+    own: Any
+    start: Any
+    visit: Any
+    rows: int
+    step: int
+    transposed: bool
+    threads: int
+    bias: Any = None
+    then: Schedule | None = None  # a second walk for the same rows, without tensor descriptors
+    shares_rows: bool = False  # whether Rows.partial is ever set
+
+    @property
+    def cache_key(self) -> str:
+        """Triton files compiled kernels under this, so it must follow the functions' source."""
+        return repr([getattr(field, "cache_key", field) for field in vars(self).values()])
+
+
+def schedule_for(stage: Stage, tiling: Tiling, **fields: Any) -> Schedule:
+    transposed = stage is Stage.KEYS
+    return Schedule(
+        rows=tiling.rows,
+        step=tiling.step,
+        transposed=transposed,
+        threads=32 * tiling.warps,
+        **fields,
+    )
+
+
+def hidden(values: Iterable[int]) -> tuple[int, ...]:
+    """Integers for a tuple argument, coded so that no value compiles a kernel of its own.
+
+    Triton specialises every member of a tuple that is 1 or a multiple of 16, whatever
+    `do_not_specialize` says. These codes are neither.
+    """
+    return tuple(2 * value + 3 for value in values)
+
+
+@triton.jit
+def revealed(codes):
+    return [(code >> 1) - tl.full((), 1, tl.int32) for code in codes]
