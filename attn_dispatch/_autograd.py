@@ -65,3 +65,7 @@ class Attention(torch.autograd.Function):
         else:
             grads = plan.backward(*call, grad_out, grad_lse)
         return None, *[grads.get(arg.name) for arg in plan.spec.tensors]
+
+
+# `Function.apply` first prepares for torch.func, which `call` has ruled out, at thrice the cost.
+attend = super(torch.autograd.Function, Attention).apply

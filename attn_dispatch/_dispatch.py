@@ -6,18 +6,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
 from attn_dispatch import _binding, _opaque, _override, _registry, _selector
-from attn_dispatch._autograd import Attention, outputs
+from attn_dispatch._autograd import attend, outputs
 from attn_dispatch._device import KNOWN_DEVICES, Device
 from attn_dispatch._errors import InvalidInputError
 from attn_dispatch._override import BackendNames, requested
-from attn_dispatch._plan import Plan, find_plan, make_plan, signature
+from attn_dispatch._plan import Plan, find_plan, remember
 from attn_dispatch._registry import plans
 from attn_dispatch.ops import _checks as checks
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_PLANS_PER_KEY = 4
+_grad_enabled = torch.is_grad_enabled
+_deterministic = torch.are_deterministic_algorithms_enabled
 
 
 def _intercepted() -> bool:
@@ -52,24 +56,32 @@ def call(op: str, /, *args: Any, backend: BackendNames | None = None, **kwargs: 
             return call_outside_graph(op, *args, backend=backend, **kwargs)
         return _opaque.call(op, args, kwargs, backend)
     if _intercepted() or not isinstance(op, str):
-        return _uncached_call(None, op, args, kwargs, backend)
+        return _new_call(None, op, args, kwargs, backend)
+    # The short way: a rough key finds a few recent plans, and their guards tell which one fits.
     values = (*args, *kwargs.values())
-    modes = torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()
-    key = signature([op, requested(backend), modes, *kwargs], values)
-    plan = plans.get(key)
-    if plan is None or plan.autocasting():
-        return _uncached_call(key, op, args, kwargs, backend)
-    return _run(plan, values)
+    rough: list[Any] = [op, requested(backend), _grad_enabled(), _deterministic(), *kwargs]
+    tensors = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            rough.append(value.numel())
+        else:
+            rough.append(repr(value))
+    key = tuple(rough)
+    for fits, plan in plans.get(key, ()):
+        if fits(*tensors) and not plan.needs_cast():
+            return _run(plan, values)
+    return _new_call(key, op, args, kwargs, backend)
 
 
 def _run(plan: Plan, values: tuple[Any, ...]) -> Any:
     args = plan.args(values)
     if plan.problem.gradients:
-        return Attention.apply(plan, *args[: len(plan.spec.tensors)])
+        return attend(plan, *args[: plan.tensor_count])
     return outputs(plan, plan.forward(args))
 
 
-def _uncached_call(
+def _new_call(
     key: Hashable | None, op: str, args: tuple[Any, ...], kwargs: Mapping[str, Any], backend: Any
 ) -> Any:
     spec = _registry.op_spec(op)
@@ -82,14 +94,15 @@ def _uncached_call(
         return call_sharded(spec, named, backend)
     if key is None or torch.jit.is_tracing() or any(type(t) not in _PLAIN_TENSORS for t in tensors):
         return _opaque.call(op, args, kwargs, backend)
-    gradients = _binding.wanted_gradients(spec.names("value", "bias"), named)
-    settings = requested(backend), gradients, torch.are_deterministic_algorithms_enabled()
-    if _binding.autocast_dtype(named[spec.tensors[0].name]) is None:
-        plan = make_plan(key, spec, named, *settings)
-    else:
-        named = _binding.autocast(spec.names("value"), named)
-        plan = find_plan(op, named, *settings)
-    return _run(plan, tuple(named.values()))
+    cast = _binding.autocast(spec.names("value"), named)
+    gradients = _binding.wanted_gradients(spec.names("value", "bias"), cast)
+    with _registry.lock:
+        plan = find_plan(op, cast, requested(backend), gradients, _deterministic())
+        if all(cast[name] is value for name, value in named.items()):
+            # Checks type, dtype, device, sizes, strides and requires_grad in one C++ call.
+            guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            remember(key, ((guards.check, plan), *plans.get(key, ()))[:_PLANS_PER_KEY])
+    return _run(plan, tuple(cast.values()))
 
 
 def _refuse_transforms(tensors: list[Tensor]) -> None:
@@ -148,7 +161,8 @@ def explain(
     """What `call` would choose for these arguments, and why. No kernel runs.
 
     `device`, a record or a name such as "a100", stands in for the device of the tensors, which
-    may then be meta tensors.
+    may then be meta tensors. For a device that this machine lacks, every backend's software is
+    taken to be installed.
     """
     if _any_dtensor((*args, *kwargs.values())):
         raise NotImplementedError(
@@ -162,6 +176,6 @@ def explain(
     spec = _registry.op_spec(op)
     named = _binding.autocast(spec.names("value"), _binding.bind(spec, args, kwargs))
     gradients = _binding.wanted_gradients(spec.names("value", "bias"), named)
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    problem = _binding.describe_call(spec, named, gradients, deterministic, device)
-    return _selector.choose(problem, _override.parse(requested(backend)))
+    problem = _binding.describe_call(spec, named, gradients, _deterministic(), device)
+    elsewhere = device is not None and device not in _registry.devices_of(device.type)
+    return _selector.choose(problem, _override.parse(requested(backend)), elsewhere=elsewhere)

@@ -75,7 +75,9 @@ def _fill(shape: Any, supplies: Mapping[type, Iterator[Any]]) -> Any:
 
 
 def _unpack(structure: str, *lists: Sequence[Any]) -> dict[str, Any]:
-    supplies = dict(zip((type(...), int, float), map(iter, lists), strict=True))
+    supplies: dict[Any, Iterator[Any]] = dict(
+        zip((type(...), int, float), map(iter, lists), strict=True)
+    )
     return {name: _fill(shape, supplies) for name, shape in _parse(structure).items()}
 
 

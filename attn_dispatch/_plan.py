@@ -1,9 +1,8 @@
 """A validated call with its kernels chosen, ready to run on any data of the same shape."""
 
-import contextlib
 import math
 import operator
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -20,9 +19,9 @@ from attn_dispatch._tensors import (
 )
 from attn_dispatch.ops.spec import OpSpec
 
-MAX_PLANS = 1024
+MAX_PLANS = 2048
 
-_Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
+_Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 _new_tuple = tuple.__new__
 
 
@@ -39,7 +38,7 @@ def _no_keys_backward(*call: Any) -> None:
 
 
 def _layout(like: Tensor) -> _Layout:
-    return like.shape, dense_strides(like), like.dtype
+    return tuple(like.shape), dense_strides(like), like.dtype
 
 
 class Plan:
@@ -53,9 +52,9 @@ class Plan:
         self.returns_lse = "return_lse" in problem.options
         self.returns_stats = "return_stats" in problem.options
 
-        meta, count = problem.args, len(spec.tensors)
+        meta, self.tensor_count = problem.args, len(spec.tensors)
         self.args_type = type(meta)
-        self.options = tuple(meta[count:])
+        self.options = tuple(meta[self.tensor_count :])
         # Args are picked in one step from the caller's values followed by these constants.
         self.constants = (None, *self.options)
         places = {name: place for place, name in enumerate(named)}
@@ -153,37 +152,35 @@ class Plan:
     def with_tensors(self, tensors: tuple[Tensor | None, ...]) -> Any:
         return _new_tuple(self.args_type, tensors + self.options)
 
-    def _empty(self, layout: _Layout) -> Tensor:
-        return torch.empty_strided(layout[0], layout[1], dtype=layout[2], device=self.device)
-
-    def autocasting(self) -> bool:
-        return self.autocast_type is not None and torch.is_autocast_enabled(self.autocast_type)
-
-    @contextlib.contextmanager
-    def _kernel_context(self) -> Iterator[None]:
-        """The tensors' device current, and autocast off: kernels choose their own precision."""
-        with contextlib.ExitStack() as stack:
-            if self.switches_device:
-                stack.enter_context(torch.get_device_module(self.device).device(self.device.index))
-            if self.autocasting():
-                torch.set_autocast_enabled(self.device.type, False)
-                stack.callback(torch.set_autocast_enabled, self.device.type, True)
-            yield
+    def needs_cast(self) -> bool:
+        """Whether autocast is on, to another dtype than this plan's."""
+        kind = self.autocast_type
+        return (
+            kind is not None
+            and torch.is_autocast_enabled(kind)
+            and self.problem.dtype not in (torch.get_autocast_dtype(kind), torch.float64)
+        )
 
     def _run(self, kernel: Callable[..., None], *call: Any) -> None:
-        elsewhere = self.switches_device and (
-            torch.accelerator.current_device_index() != self.device.index
-        )
-        if elsewhere or self.autocasting():
-            with self._kernel_context():
+        """Run with the tensors' device current, and autocast off: kernels pick their precision."""
+        kind = self.autocast_type
+        if self.switches_device and torch.accelerator.current_device_index() != self.device.index:
+            with torch.accelerator.device_index(self.device.index):
+                self._run(kernel, *call)
+        elif kind is not None and torch.is_autocast_enabled(kind):
+            torch.set_autocast_enabled(kind, False)
+            try:
                 kernel(self.problem, *call)
+            finally:
+                torch.set_autocast_enabled(kind, True)
         else:
             kernel(self.problem, *call)
 
     def forward(self, args: Any) -> Result:
-        row_max = self._empty(self.lse_layout) if self.returns_stats else None
-        buffers = (self._empty(self.out_layout), self._empty(self.lse_layout), row_max)
-        result = _new_tuple(Result, buffers)
+        allocate, (shape, strides, dtype) = args[0].new_empty_strided, self.lse_layout
+        out = allocate(self.out_layout[0], self.out_layout[1])
+        row_max = allocate(shape, strides, dtype=dtype) if self.returns_stats else None
+        result = _new_tuple(Result, (out, allocate(shape, strides, dtype=dtype), row_max))
         self._run(self.forward_kernel, args, result)
         return result
 
@@ -193,7 +190,10 @@ class Plan:
         if grad_out is None:
             grad_out = result.out.new_zeros(()).expand_as(result.out)
         upstream = Upstream(grad_out, None if grad_lse is None else grad_lse.contiguous())
-        grads = {name: self._empty(layout) for name, layout in self.grad_layouts.items()}
+        grads = {
+            name: result.out.new_empty_strided(shape, strides, dtype=dtype)
+            for name, (shape, strides, dtype) in self.grad_layouts.items()
+        }
         self._run(self.backward_kernel, args, result, upstream, grads)
         return grads
 
@@ -202,53 +202,20 @@ def row_sum(lse: Tensor, row_max: Tensor) -> Tensor:
     return torch.exp(lse - row_max.masked_fill(row_max == -math.inf, 0))
 
 
-def signature(key: list[Any], values: Iterable[Any]) -> Hashable:
-    """`key`, extended by everything about the values that a plan may depend on."""
-    for value in values:
-        if isinstance(value, Tensor):
-            try:
-                strides = value.stride()
-            except RuntimeError:
-                return object()  # Sparse or nested: never cached, so validation refuses it.
-            key += (
-                type(value),
-                value.shape,
-                strides,
-                value.dtype,
-                value.device,
-                value.requires_grad,
-            )
-        else:
-            key.append(repr(value))  # Unlike ==, it tells 1 from 1.0 and True, and takes lists.
-    return tuple(key)
+def _signature(value: Any) -> Hashable:
+    """Everything about an argument that a plan may depend on."""
+    if not isinstance(value, Tensor):
+        return repr(value)  # Unlike ==, it tells 1 from 1.0 and True, and takes lists.
+    if value.layout != torch.strided or value.is_nested:
+        return None  # Validation refuses it.
+    return value.shape, value.stride(), value.dtype, value.device
 
 
-def make_plan(
-    key: Hashable,
-    spec: OpSpec[Any],
-    named: Mapping[str, Any],
-    request: _override.Request,
-    gradients: Collection[str],
-    deterministic: bool,
-    backward_only: bool = False,
-) -> Plan:
-    """Validate, select and cache under `key`."""
-    with _registry.lock:
-        problem = _binding.describe_call(spec, named, gradients, deterministic)
-        allowed = _override.parse(request)
-        plan = Plan(spec, named, problem)
-        if not plan.is_trivial:
-            choice = _selector.choose(problem, allowed, backward_only=backward_only)
-            _selector.require(choice)
-            _selector.warn_if_slow(choice, allowed)
-            if choice.forward and choice.forward.kernel:
-                plan.forward_kernel = choice.forward.kernel.run
-            if choice.backward and choice.backward.kernel:
-                plan.backward_kernel = choice.backward.kernel.run
-        if len(_registry.plans) >= MAX_PLANS:
-            del _registry.plans[next(iter(_registry.plans))]
-        _registry.plans[key] = plan
-    return plan
+def remember(key: Hashable, entry: object) -> None:
+    """Add to the cache, dropping its oldest entry if it is full. Hold the registry's lock."""
+    if key not in _registry.plans and len(_registry.plans) >= MAX_PLANS:
+        del _registry.plans[next(iter(_registry.plans))]
+    _registry.plans[key] = entry
 
 
 def find_plan(
@@ -259,13 +226,28 @@ def find_plan(
     deterministic: bool,
     backward_only: bool = False,
 ) -> Plan:
-    """The cached plan for arguments given by name."""
-    key = signature([op, gradients, request, deterministic, backward_only, *named], named.values())
+    """The plan for arguments given by name: from the cache, or validated and chosen now."""
+    settings = (op, request, gradients, deterministic, backward_only)
+    key = (settings, *named, *map(_signature, named.values()))
     plan: Plan | None = _registry.plans.get(key)
-    if plan is None:
+    if plan is not None:
+        return plan
+    with _registry.lock:
         spec = _registry.op_spec(op)
-        named = _binding.bind(spec, (), named)
-        plan = make_plan(key, spec, named, request, gradients, deterministic, backward_only)
+        problem = _binding.describe_call(
+            spec, _binding.bind(spec, (), named), gradients, deterministic
+        )
+        allowed = _override.parse(request)
+        plan = Plan(spec, named, problem)
+        if not plan.is_trivial:
+            choice = _selector.choose(problem, allowed, backward_only=backward_only)
+            _selector.require(choice)
+            _selector.warn_if_slow(choice, allowed)
+            if choice.forward and choice.forward.kernel:
+                plan.forward_kernel = choice.forward.kernel.run
+            if choice.backward and choice.backward.kernel:
+                plan.backward_kernel = choice.backward.kernel.run
+        remember(key, plan)
     return plan
 
 

@@ -47,12 +47,12 @@ class Choice:
     @property
     def backend(self) -> str | None:
         """The forward's backend, or None if nothing can serve the call."""
-        return self.forward and self.forward.backend
+        return self.forward.backend if self.forward else None
 
     @property
     def backward_backend(self) -> str | None:
         """The backward's backend; None also when no gradient is wanted."""
-        return self.backward and self.backward.backend
+        return self.backward.backend if self.backward else None
 
     def outcome(self, verdict: Verdict) -> str:
         if verdict is self.forward or verdict is self.backward:
@@ -121,7 +121,9 @@ def _unavailable(failure: BackendUnavailable) -> tuple[str, ...]:
     return (f"{failure.reason} ({failure.fix})" if failure.fix else failure.reason,)
 
 
-def _judge(backend: Backend, kernel: Kernel, problem: Problem, forced: bool) -> Verdict:
+def _judge(
+    backend: Backend, kernel: Kernel, problem: Problem, forced: bool, elsewhere: bool
+) -> Verdict:
     verdict = Verdict(backend.name, kernel.direction, kernel=kernel)
     targets = [target for target in kernel.targets if target.matches(problem.device)]
     if not targets:
@@ -130,10 +132,10 @@ def _judge(backend: Backend, kernel: Kernel, problem: Problem, forced: bool) -> 
     if not forced and all(target.emulated for target in targets):
         return replace(verdict, reasons=("is interpreted here, so it runs only when named",))
     verdict = replace(verdict, suits_device=True)
-    if failure := _registry.missing_software(backend):
+    if not elsewhere and (failure := _registry.missing_software(backend)):
         return replace(verdict, reasons=_unavailable(failure), broken=True)
     try:
-        if outdated := tuple(_version_reasons(kernel)):
+        if not elsewhere and (outdated := tuple(_version_reasons(kernel))):
             return replace(verdict, reasons=outdated, broken=True)
         reasons = tuple(_limit_reasons(kernel, problem))
         # A plugin's own check may rely on its declared limits, so it runs only within them.
@@ -148,7 +150,7 @@ def _judge(backend: Backend, kernel: Kernel, problem: Problem, forced: bool) -> 
 
 
 def _verdicts(
-    problem: Problem, direction: Direction, allowed: Sequence[str] | None
+    problem: Problem, direction: Direction, allowed: Sequence[str] | None, elsewhere: bool
 ) -> list[Verdict]:
     """Every verdict for one direction, the most preferred first."""
     verdicts = []
@@ -160,7 +162,9 @@ def _verdicts(
         elif not kernels:
             verdicts.append(Verdict(name, direction, (f"has no {direction} for {problem.op}",)))
         else:
-            verdicts += [_judge(backend, k, problem, allowed is not None) for k in kernels]
+            verdicts += [
+                _judge(backend, k, problem, allowed is not None, elsewhere) for k in kernels
+            ]
     for plugin in _registry.plugins():
         if plugin.failure and (allowed is None or plugin.name in allowed):
             reasons = _unavailable(plugin.failure)
@@ -178,10 +182,15 @@ def _pairs(forward: Verdict | None, backward: Verdict) -> bool:
 
 
 def choose(
-    problem: Problem, allowed: Sequence[str] | None, *, backward_only: bool = False
+    problem: Problem,
+    allowed: Sequence[str] | None,
+    *,
+    backward_only: bool = False,
+    elsewhere: bool = False,
 ) -> Choice:
-    forwards = [] if backward_only else _verdicts(problem, "forward", allowed)
-    backwards = _verdicts(problem, "backward", allowed) if problem.gradients else []
+    """`elsewhere` asks about another machine, whose software is taken to be installed."""
+    forwards = [] if backward_only else _verdicts(problem, "forward", allowed, elsewhere)
+    backwards = _verdicts(problem, "backward", allowed, elsewhere) if problem.gradients else []
     if problem.gradients:
         unpaired = ("no allowed backward pairs with it",)
         forwards = [
@@ -236,4 +245,4 @@ def warn_if_slow(choice: Choice, allowed: Sequence[str] | None) -> None:
     for cause in _slow_causes(choice, allowed):
         if cause not in _warned:
             _warned.add(cause)
-            warnings.warn(f"attn_dispatch: {cause}", BackendWarning, stacklevel=5)
+            warnings.warn(f"attn_dispatch: {cause}", BackendWarning, stacklevel=6)

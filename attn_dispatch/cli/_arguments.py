@@ -85,7 +85,7 @@ def _implied_queries(named: dict[str, Any]) -> tuple[int, ...]:
         per_head = isinstance(window, list | tuple) and window and not checks.is_integer(window[0])
         text = named.get("text_len")
         tokens = math.prod(checks.sizes("canvas", named["canvas"], 3))
-        tokens += text if checks.is_integer(text) else 0
+        tokens += text if isinstance(text, int) else 0
         return 1, len(named["window"]) if per_head else 1, tokens, _HEAD_SIZE
     if "grid" in named:
         tokens = checks.integer("num_global", named.get("num_global", 0), 0)

@@ -64,9 +64,9 @@ def assert_accurate(name: str, result: Tensor, expected: Expected) -> None:
         allowed = PLAIN_FACTOR * norm(plain_error) + roundings / 2 * size
         allowed += ROUNDINGS * precision.smallest_normal * precision.eps
         if not norm(error) <= allowed:
-            at = [int(i) for i in torch.unravel_index(error.abs().argmax(), error.shape)]
+            worst = [int(i) for i in torch.unravel_index(error.abs().argmax(), error.shape)]
             raise AssertionError(
-                f"{name} errs by {norm(error):.3g} ({measure}; worst at {at}), over the allowed "
+                f"{name} errs by {norm(error):.3g} ({measure}; worst at {worst}), over the allowed "
                 f"{allowed:.3g}; the plain formula errs by {norm(plain_error):.3g}"
             )
 

@@ -99,7 +99,7 @@ def cells(
 
 def _refusal(choice: Choice, cell: Cell) -> str:
     own = [v for v in choice.verdicts if (v.backend, v.direction) == (cell.backend, cell.direction)]
-    return "; ".join(min((verdict.reasons for verdict in own), key=len))
+    return "; ".join(min(own, key=lambda verdict: len(verdict.reasons)).reasons)
 
 
 def _run(cell: Cell, case: Case) -> Outcome:

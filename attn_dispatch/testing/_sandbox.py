@@ -12,6 +12,11 @@ from torch import Tensor
 from attn_dispatch import _registry
 from attn_dispatch._device import Device
 
+_ALLOCATORS = [
+    *((torch, name) for name in ("empty", "empty_like", "empty_strided")),
+    *((Tensor, name) for name in ("new_empty", "new_empty_strided")),
+]
+
 
 @contextlib.contextmanager
 def plugged_in(plugin: object, name: str = "temporary") -> Iterator[None]:
@@ -48,7 +53,6 @@ def poisoned_memory() -> Iterator[None]:
         return allocate_nan
 
     with contextlib.ExitStack() as stack:
-        for name in ("empty", "empty_like", "empty_strided"):
-            stack.enter_context(mock.patch.object(torch, name, poisoning(getattr(torch, name))))
-        stack.enter_context(mock.patch.object(Tensor, "new_empty", poisoning(Tensor.new_empty)))
+        for owner, name in _ALLOCATORS:
+            stack.enter_context(mock.patch.object(owner, name, poisoning(getattr(owner, name))))
         yield

@@ -276,3 +276,34 @@ def test_the_choice_follows_the_record_of_the_tensors_device(call):
             chosen(call, device=dataclasses.replace(ACCELERATOR, architecture="v2")) == "reference"
         )
         assert chosen(call) == "reference"
+
+
+def test_a_device_that_is_not_here_is_judged_on_limits_alone(call):
+    def probe():
+        raise BackendUnavailable("libacme is missing")
+
+    with backend("acme", kernel(requires={"libacme": ">=1"}), probe=probe):
+        assert chosen(call, device=ACCELERATOR) == "acme"
+        assert chosen(call, device="cpu") == "reference"
+
+
+def test_calls_that_differ_in_anything_but_data_get_their_own_problem():
+    seen = []
+    spy = kernel("split_k", run=lambda problem, args, result: seen.append((problem.args.q, args.q)))
+    q = torch.zeros(2, 2, 3, 4)
+    variants = [q, q.transpose(0, 1), q.view(2, 2, 4, 3), q.half(), q.double(), q.view(4, 1, 3, 4)]
+    with backend("spy", spy):
+        for variant in variants * 2:
+            ad.split_k(variant, variant, variant)
+        for dtype in (torch.bfloat16, torch.half):
+            with torch.autocast("cpu", dtype):
+                assert ad.split_k(*[q.bfloat16()] * 3).dtype == dtype
+        assert ad.split_k(q.clone().requires_grad_(), q, q).requires_grad
+        with torch.inference_mode():
+            assert not ad.split_k(q.clone(), q, q).requires_grad
+    for planned, real in seen:
+        assert (planned.shape, planned.stride(), planned.dtype) == (
+            real.shape,
+            real.stride(),
+            real.dtype,
+        )

@@ -42,7 +42,7 @@ def _small(make: Maker, **options: Any) -> dict[str, Any]:
 
 def _text(make: Maker, order: str, head_size: int = 64) -> dict[str, Any]:
     lengths = make.ints([70, 33] if make.second else [0, 65])
-    options = {"batch": 2, "text": 70, "text_len": lengths, "head_size": head_size}
+    options: dict[str, Any] = {"batch": 2, "text": 70, "text_len": lengths, "head_size": head_size}
     return video(make, (2, 8, 12), (2, 8, 4), (1, 1, 1), order, **options)
 
 
