@@ -6,7 +6,7 @@ import torch
 import typer
 
 import attn_dispatch
-from attn_dispatch import _registry
+from attn_dispatch import _binding, _registry
 from attn_dispatch._device import KNOWN_DEVICES, Device
 from attn_dispatch.cli import _arguments
 from attn_dispatch.ops import _checks as checks
@@ -37,16 +37,14 @@ def explain(
 ) -> None:
     """Print every backend's verdict on a call. Exits with 1 if none can serve it."""
     spec = _registry.op_spec(op)
-    named = _arguments.build(spec, words, _arguments.parse_dtype(dtype))
+    named = _binding.bind(spec, (), _arguments.build(spec, words, _arguments.parse_dtype(dtype)))
     for name in spec.names("value", "bias") if train else ():
         if name in named and named[name].is_floating_point():
             named[name].requires_grad_()
     before = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(deterministic)
     try:
-        choice = attn_dispatch.explain(
-            op, **{**named, "backend": backend, "device": _device(device)}
-        )
+        choice = attn_dispatch.explain(op, **named, backend=backend, device=_device(device))
     finally:
         torch.use_deterministic_algorithms(before)
     typer.echo(choice)
