@@ -1,8 +1,8 @@
-"""``python -m attn_dispatch.bench`` is ``attn-dispatch bench``."""
+"""`python -m attn_dispatch.bench` is `attn-dispatch bench`."""
 
-import typer
+import sys
 
-from attn_dispatch.cli.bench import bench
+from attn_dispatch.cli import main
 
 if __name__ == "__main__":
-    typer.run(bench)
+    main(["bench", *sys.argv[1:]])

@@ -4,32 +4,17 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from attn_dispatch.bench.results import AUTO, Results, Row
-from attn_dispatch.bench.tables import best_peer, speedup
+from attn_dispatch.bench.results import Results
+from attn_dispatch.bench.tables import best_peer, headline_rows, speedup
 from attn_dispatch.bench.workloads import TRAIN
 
-FORMATS = sorted(FigureCanvasBase.get_supported_filetypes())
 COLOURS = {"forward": "#2a6fbb", "forward + backward": "#e08a2e"}
 
 
-def _headline_rows(results: Results) -> list[Row]:
-    """For each workload and mode, the automatic choice, or without one our fastest backend."""
-    rows = []
-    for group in dict.fromkeys(row.key[:3] for row in results.rows):
-        ours = [
-            r for r in results.rows if r.key[:3] == group and r.ms and results.is_ours(r.contender)
-        ]
-        row = results.find(*group, AUTO) or min(ours, key=lambda r: r.ms or 0, default=None)
-        if row is not None and speedup(results, row) is not None:
-            rows.append(row)
-    return rows
-
-
 def chart(results: Results) -> Figure:
-    rows = _headline_rows(results)
+    rows = headline_rows(results)
     if not rows:
         raise ValueError("nothing to plot: no workload has a time for both us and a peer")
     places = list(dict.fromkeys((row.op, row.workload) for row in rows))

@@ -24,10 +24,12 @@ from attn_dispatch.bench.plan import Job
 from attn_dispatch.bench.results import Row
 
 MEMORY_PER_WORKER = 8 << 30
-LONGEST_ROW_SECONDS = 900.0
-# Of a time limit: how much the warm-up may use, and how much any one row.
-WARM_UP_SHARE = 0.55
-ROW_SHARE = 0.35
+# Of a time limit, the share after which no further job is warmed up.
+WARM_UP_SHARE = 0.5
+# A row counts as hung after this share of the limit, but within these seconds.
+ROW_SHARE = 0.3
+ROW_SECONDS = (50.0, 900.0)
+GRACE_SECONDS = 0.5
 
 Announce = Callable[[str, Job], None]
 """Told of each job that is about to be "compiling" or "timing"."""
@@ -85,10 +87,16 @@ class _Worker:
         self.stop()
         return [replace(blank_row(self.job, self.mode), status="failed", reason=reason)]
 
+    def dismiss(self) -> None:
+        """Lets an idle process end by itself, and so clean up."""
+        if self.process is not None:
+            self.connection.close()
+
     def stop(self) -> None:
         if self.process is not None:
+            self.dismiss()
+            self.process.join(GRACE_SECONDS)
             self.process.kill()
-            self.connection.close()
             self.process = None
 
 
@@ -106,7 +114,8 @@ def _warm_up(
     """Returns who warmed each job up, and the rows that cost a worker its life."""
     waiting, idle = _slow_first(jobs), list(workers)
     busy: list[_Worker] = []
-    owners, fatal = {}, {}
+    owners: dict[Job, _Worker] = {}
+    fatal: dict[tuple[Job, str], list[Row]] = {}
     while True:
         while waiting and idle and time.monotonic() < until:
             job, worker = waiting.popleft(), idle.pop()
@@ -138,7 +147,8 @@ def run(
 ) -> Iterator[Row]:
     """Yields rows as they are measured. After `time_limit` seconds no further job is started."""
     start = time.monotonic()
-    pool = [_Worker(min(LONGEST_ROW_SECONDS, ROW_SHARE * time_limit)) for _ in range(workers)]
+    patience = min(max(ROW_SECONDS[0], ROW_SHARE * time_limit), ROW_SECONDS[1])
+    pool = [_Worker(patience) for _ in range(workers)]
     try:
         until = start + WARM_UP_SHARE * time_limit
         owners, fatal = _warm_up(jobs if workers > 1 else (), pool, until, announce)
@@ -154,5 +164,7 @@ def run(
                     worker.send(job, mode, seconds)
                     yield from worker.receive()
     finally:
+        for worker in pool:
+            worker.dismiss()
         for worker in pool:
             worker.stop()

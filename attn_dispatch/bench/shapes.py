@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from attn_dispatch._errors import InvalidInputError
 from attn_dispatch.ops import block_sparse, floyd, sliding_chunk_2d, sliding_tile, split_k
 from attn_dispatch.ops.spec import OpSpec
 
 Inputs = dict[str, Any]
-"""Keyword arguments for ``attn_dispatch.call``."""
+"""Keyword arguments for `attn_dispatch.call`."""
 
 Triple = tuple[int, int, int]
 
@@ -40,7 +41,7 @@ class Draw:
         return torch.rand(shape, **self._source)
 
     def integers(self, low: int, high: int, count: int) -> Tensor:
-        """``count`` integers from ``low`` to ``high``, both included."""
+        """`count` integers from `low` to `high`, both included."""
         return torch.randint(low, high + 1, (count,), dtype=torch.int32, **self._source)
 
     def permutation(self, count: int) -> Tensor:
@@ -52,7 +53,7 @@ class Draw:
 
 @dataclass(frozen=True)
 class Shape(ABC):
-    """The sizes and options of one problem. Its fields are what ``bench --shape`` can set."""
+    """The sizes and options of one problem. Its fields are what `bench --shape` can set."""
 
     spec: ClassVar[OpSpec[Any]]
 
@@ -74,9 +75,9 @@ class Shape(ABC):
 
 @dataclass(frozen=True)
 class Floyd(Shape):
-    """``n`` nodes, of which ``rows`` (0: all) are on the I axis.
+    """`n` nodes, of which `rows` (0: all) are on the I axis.
 
-    ``padded`` gives what a model passes: slices of one projection and a padding mask.
+    `padded` gives what a model passes: slices of one projection and a padding mask.
     """
 
     spec = floyd.SPEC
@@ -92,6 +93,8 @@ class Floyd(Shape):
         lengths = zip(self.spec.names("value"), (rows, rows, rows, n, n), strict=True)
         inputs: Inputs
         if self.padded:
+            if rows > n:
+                raise InvalidInputError(f"rows is {rows}; a padded batch has at most n = {n}")
             parts = draw.normal(batch, n, n, 5, heads, size).permute(3, 0, 4, 1, 2, 5)
             inputs = {name: parts[i, :, :, :length] for i, (name, length) in enumerate(lengths)}
             nodes = draw.integers(max(1, 9 * n // 10), max(1, n - 1), batch)
@@ -111,9 +114,9 @@ def _top_blocks(scores: Tensor, count: int) -> Tensor:
 
 @dataclass(frozen=True)
 class BlockSparse(Shape):
-    """Each of ``blocks`` query blocks picks ``top_k`` random key blocks.
+    """Each of `blocks` query blocks picks `top_k` random key blocks.
 
-    With ``min_keys``, a key block holds from that many to ``block_size`` valid keys.
+    With `min_keys`, a key block holds from that many to `block_size` valid keys.
     """
 
     spec = block_sparse.SPEC
@@ -135,7 +138,7 @@ class BlockSparse(Shape):
 
 @dataclass(frozen=True)
 class SmoothVideo(Shape):
-    """A video in 4x4x4 blocks, short at the edges, that pick the ``top_k`` most alike.
+    """A video in 4x4x4 blocks, short at the edges, that pick the `top_k` most alike.
 
     Queries and keys share a spatially smooth field, so neighbouring blocks choose alike, as they
     do in a trained model.
@@ -165,7 +168,7 @@ class SmoothVideo(Shape):
 
 @dataclass(frozen=True)
 class SlidingTile(Shape):
-    """``windows`` holds one window for all heads, or one for each."""
+    """`windows` holds one window for all heads, or one for each."""
 
     spec = sliding_tile.SPEC
 
@@ -188,7 +191,7 @@ class SlidingTile(Shape):
 
 @dataclass(frozen=True)
 class SlidingChunk(Shape):
-    """Mode "chunk". ``biases`` adds the relative bias, and the global one if it has tokens."""
+    """Mode "chunk". `biases` adds the relative bias, and the global one if it has tokens."""
 
     spec = sliding_chunk_2d.SPEC
 
@@ -210,7 +213,7 @@ class SlidingChunk(Shape):
 
 @dataclass(frozen=True)
 class SplitK(Shape):
-    """``ragged`` draws lengths from 1 to ``keys``; ``page_size`` scatters the cache over pages."""
+    """`ragged` draws lengths from 1 to `keys`; `page_size` scatters the cache over pages."""
 
     spec = split_k.SPEC
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from attn_dispatch.bench.bars import HIGHER_IS_BETTER, Verdict
-from attn_dispatch.bench.results import Results, Row
+from attn_dispatch.bench.results import AUTO, Results, Row
 from attn_dispatch.bench.workloads import YARDSTICKS
 
 
@@ -31,6 +31,19 @@ def best_peer(results: Results, row: Row) -> Row | None:
 def speedup(results: Results, row: Row) -> float | None:
     peer = best_peer(results, row)
     return peer.ms / row.ms if peer and peer.ms and row.ms else None
+
+
+def headline_rows(results: Results) -> list[Row]:
+    """For each workload and mode, the automatic choice, or without one our fastest backend."""
+    rows = []
+    for group in dict.fromkeys(row.key[:3] for row in results.rows):
+        ours = [
+            r for r in results.rows if r.key[:3] == group and r.ms and results.is_ours(r.contender)
+        ]
+        row = results.find(*group, AUTO) or min(ours, key=lambda r: r.ms or 0, default=None)
+        if row is not None and speedup(results, row) is not None:
+            rows.append(row)
+    return rows
 
 
 def _figure(value: float) -> str:

@@ -32,8 +32,8 @@ def collector_paused() -> Iterator[None]:
 
 
 def _gpu_times(step: Step, repeats: int, evict: Tensor) -> list[float]:
-    marks = [[torch.Event("cuda", enable_timing=True) for _ in range(2)] for _ in range(repeats)]
-    stream = torch.accelerator.current_stream()
+    marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+    stream = torch.cuda.current_stream()
     # An event is created by its first use, which would otherwise fall inside the timed region.
     for _, end in marks:
         end.record(stream)
@@ -80,7 +80,8 @@ def peak_bytes(step: Step, device: str) -> int:
         torch.cuda.reset_peak_memory_stats()
         # Requested bytes leave out the allocator's rounding, which depends on what ran before.
         before: int = torch.cuda.memory_stats()["requested_bytes.all.current"]
-        step()
+        with collector_paused():
+            step()
         return int(torch.cuda.memory_stats()["requested_bytes.all.peak"]) - before
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         step()

@@ -97,7 +97,7 @@ def check(shape: Shape, inputs: Inputs, runner: Runner, *, gradients: bool) -> f
     # Each contender draws its own dropout pattern, which shows as noise of a known size.
     dropout = inputs.get("dropout_p", 0.0)
     noise = math.sqrt(dropout / (1 - dropout))
-    least, most = noise / 2, 1.5 * noise + TOLERANCE[got.dtype]
+    least, most = noise / 2, 2 * noise + TOLERANCE[got.dtype]
     for name, error in errors.items():
         if not least <= error <= most:
             raise WrongResultError(

@@ -24,16 +24,20 @@ from attn_dispatch.bench.plan import Job
 from attn_dispatch.bench.results import Row
 
 MEMORY_RETRIES = 3
+SPARE_BYTES = 1 << 30
 
 
 def _release(device: str) -> bool:
     """Frees cached memory for the other workers. False if a fault has ruined the CUDA context."""
     if device != "cuda":
         return True
-    gc.collect()
     try:
         torch.cuda.synchronize()
-        torch.cuda.empty_cache()
+        # Both steps are slow, so a little is left where it is.
+        if torch.cuda.memory_allocated() > SPARE_BYTES:
+            gc.collect()
+        if torch.cuda.memory_reserved() > SPARE_BYTES:
+            torch.cuda.empty_cache()
     except RuntimeError:
         return False
     return True
@@ -53,6 +57,7 @@ def serve(connection: Connection) -> None:
     """Answers each (job, mode, seconds) with its rows, and whether this process can go on."""
     # What was imported before the fork is not garbage, and scanning it is slow.
     gc.freeze()
+    os.dup2(2, 1)  # Whatever a peer prints must stay out of the JSON on standard output.
     warnings.simplefilter("ignore", BackendWarning)  # The rows say which backend ran.
     while True:
         try:

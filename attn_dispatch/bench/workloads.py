@@ -50,7 +50,7 @@ FLOYDNET = ("floydnet", "floydnet-compiled")
 VSA = ("fastvideo-sm90", "fastvideo-triton", "flex")
 STA = ("fastvideo-sm90", "flex")
 FLEX_ORDERS = ("flex", "flex-chunked")
-DECODERS = ("xformers", "cudnn", "cudnn-packed")
+DECODERS = ("xformers", "cudnn")
 MASKED_SDPA = ("masked-sdpa",)
 
 _TSP200 = Workload("tsp200", Floyd(heads=6, n=200), (*FLOYDNET, NO_OP))
@@ -127,13 +127,11 @@ _HOST_BOUND = tuple(
 )
 
 # 16,384 tokens at a density of 10%, then ten times the tokens at the same window.
-_CPU_BLOCKS = Workload("16k", BlockSparse(heads=2, dtype="fp32", blocks=256, top_k=26), MASKED_SDPA)
+_CPU_BLOCKS = Workload("16k", BlockSparse(dtype="fp32", blocks=256, top_k=26), MASKED_SDPA)
 _CPU_TILES = Workload(
-    "16k", SlidingTile(heads=2, dtype="fp32", canvas=(16, 32, 32), tile=(4, 4, 4)), MASKED_SDPA
+    "16k", SlidingTile(dtype="fp32", canvas=(16, 32, 32), tile=(4, 4, 4)), MASKED_SDPA
 )
-_CPU_CHUNKS = Workload(
-    "16k", SlidingChunk(heads=2, dtype="fp32", grid=(128, 128), window=15), MASKED_SDPA
-)
+_CPU_CHUNKS = Workload("16k", SlidingChunk(dtype="fp32", grid=(128, 128), window=15), MASKED_SDPA)
 
 WORKLOADS: dict[str, tuple[Workload, ...]] = {
     "cuda": (

@@ -2,48 +2,28 @@
 
 import datetime
 import importlib.metadata
-import importlib.util
 import math
-import os
 import platform
 import shlex
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
-from rich import box
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
-from rich.table import Table
-from rich.text import Text
 
 import attn_dispatch
+from attn_dispatch._errors import InvalidInputError
 from attn_dispatch.bench import bars, plan, pool, tables
 from attn_dispatch.bench.peers import PACKAGES
 from attn_dispatch.bench.results import Results, Run
-from attn_dispatch.plugin import InvalidInputError
+from attn_dispatch.cli._output import check_picture, check_writable, print_table, progress_bar
+
+SECONDS_PER_ROW = 0.1
 
 
 def _listed(values: list[str] | None) -> list[str]:
     """The values of an option that may be repeated or given with commas."""
     return [part.strip() for value in values or () for part in value.split(",")]
-
-
-def _check_writable(option: str, path: Path) -> None:
-    if path.is_dir() or not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
-        raise InvalidInputError(f"{option} {path}: expected a file in a folder that can be written")
-
-
-def _check_plot(path: Path) -> None:
-    _check_writable("--plot", path)
-    if importlib.util.find_spec("matplotlib") is None:
-        raise InvalidInputError("--plot needs matplotlib: pip install 'attn-dispatch[plot]'")
-    from attn_dispatch.bench.plot import FORMATS
-
-    if path.suffix[1:].lower() not in FORMATS:
-        raise InvalidInputError(f"--plot {path}: expected a name ending in {', '.join(FORMATS)}")
 
 
 def _versions(device: str) -> dict[str, str]:
@@ -60,9 +40,13 @@ def _versions(device: str) -> dict[str, str]:
     return versions
 
 
-def _blank_results(device: str) -> Results:
-    words = sys.argv[1:]
-    command = shlex.join(["attn-dispatch", *([] if words[:1] == ["bench"] else ["bench"]), *words])
+def _command(ops: list[str], options: dict[str, str]) -> str:
+    """The command that repeats a run, from the options that bear on its figures."""
+    words = [word for option, value in options.items() if value for word in (option, value)]
+    return shlex.join(["attn-dispatch", "bench", *ops, *words])
+
+
+def _blank_results(device: str, command: str) -> Results:
     backends = [backend.name for backend in attn_dispatch.backends()]
     run = Run(command, datetime.date.today().isoformat(), _versions(device), backends)
     if device == "cuda":
@@ -71,21 +55,15 @@ def _blank_results(device: str) -> Results:
 
 
 def _print(results: Results) -> None:
-    console = Console()
-    if not console.is_terminal:
-        console.width = 160  # A log has no width to fit.
     ops = dict.fromkeys(row.op for row in results.rows)
     shown = {f"{op} on {results.device}": tables.measurements(results, op) for op in ops}
     shown["No figure"] = tables.absences(results)
     shown["Bars"] = tables.bars(v for v in bars.verdicts(results) if v.value is not None)
     for title, (header, rows) in shown.items():
         if rows:
-            table = Table(*header, title=title, title_justify="left", box=box.SIMPLE_HEAD)
-            for row in rows:
-                table.add_row(*map(Text, row))
-            console.print(table)
+            print_table(title, header, rows)
     if any(row.chose for row in results.rows):
-        console.print("* the automatic choice", highlight=False)
+        typer.echo("* the automatic choice")
 
 
 def bench(
@@ -107,7 +85,9 @@ def bench(
         Path | None, typer.Option("--output", "-o", help="Save JSON here after every row.")
     ] = None,
     plot: Annotated[Path | None, typer.Option(help="Save a chart here.")] = None,
-    seconds: Annotated[float, typer.Option(help="Time to spend repeating each row.")] = 0.1,
+    seconds: Annotated[
+        float, typer.Option(help="Time to spend repeating each row.")
+    ] = SECONDS_PER_ROW,
     time_limit: Annotated[
         float | None, typer.Option(help="Start no further row after this many seconds.")
     ] = None,
@@ -116,29 +96,28 @@ def bench(
     ] = None,
 ) -> None:
     """Time our backends beside the peers that are installed, and check every result."""
-    try:
-        numbers = {"--seconds": seconds, "--time-limit": time_limit, "--workers": workers}
-        for option, number in numbers.items():
-            if number is not None and not 0 < number < math.inf:
-                raise InvalidInputError(f"{option} is {number}; expected a positive number")
-        if device == "cuda" and not torch.cuda.is_available():
-            raise InvalidInputError("--device cuda: torch sees no GPU; try --device cpu")
-        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        if output:
-            _check_writable("--output", output)
-        if plot:
-            _check_plot(plot)
-        filters = map(_listed, (op, workload, mode, shape))
-        jobs = plan.make_jobs(plan.choose_workloads(device, *filters), device, _listed(backend))
-    except InvalidInputError as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(2) from None
+    numbers = {"--seconds": seconds, "--time-limit": time_limit, "--workers": workers}
+    for option, number in numbers.items():
+        if number is not None and not 0 < number < math.inf:
+            raise InvalidInputError(f"{option} is {number}; expected a positive number")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise InvalidInputError("--device cuda: torch sees no GPU; try --device cpu")
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if output:
+        check_writable("--output", output)
+    if plot:
+        check_picture("--plot", plot)
+    workloads = plan.choose_workloads(device, *map(_listed, (op, workload, mode, shape)))
+    jobs = plan.make_jobs(workloads, device, _listed(backend))
 
     pool.start_server(device)
-    results = _blank_results(device)
+    filters = {"--workload": workload, "--backend": backend, "--mode": mode, "--shape": shape}
+    options = {option: ",".join(_listed(values)) for option, values in filters.items()}
+    options["--device"] = "cpu" if device == "cpu" else ""
+    options["--seconds"] = "" if seconds == SECONDS_PER_ROW else f"{seconds:g}"
+    results = _blank_results(device, _command(_listed(op), options))
     workers = min(len(jobs), workers or pool.default_workers(device))
-    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+    with progress_bar() as progress:
         task = progress.add_task("starting", total=len(jobs) * (2 if workers > 1 else 1))
 
         def announce(phase: str, job: plan.Job) -> None:

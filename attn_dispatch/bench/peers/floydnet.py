@@ -1,4 +1,4 @@
-"""FloydNet's own ``pivotal_attention``, eager and compiled."""
+"""FloydNet's own `pivotal_attention`, eager and compiled."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""``scaled_dot_product_attention``: cuDNN for decoding, and with a dense mask on the CPU."""
+"""`scaled_dot_product_attention`: cuDNN for decoding, and with a dense mask on the CPU."""
 
 from __future__ import annotations
 
@@ -21,17 +21,13 @@ MOST_MASK_BYTES = 4 << 30
 MASK_ROWS = 256
 
 
-def _cudnn(args: SplitKArgs, *, packed: bool) -> Runner:
-    """`packed` passes the query heads of a group as the queries of one head."""
-    q, k, v = args[:3]
-    if args.kv_lens is not None or args.page_table is not None or q.shape[2] > 1:
+def _cudnn(args: SplitKArgs) -> Runner:
+    if args.kv_lens is not None or args.page_table is not None or args.q.shape[2] > 1:
         raise DeclinedError("it takes no lengths, pages or causal queries at the cache's end")
-    queries = q.view(*k.shape[:2], -1, q.shape[3]) if packed else q
 
     def forward() -> Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            out = scaled_dot_product_attention(queries, k, v, enable_gqa=not packed)
-        return out.reshape(q.shape)
+            return scaled_dot_product_attention(*args[:3], enable_gqa=True)
 
     return Runner(forward)
 
@@ -51,8 +47,7 @@ def _masked(visible: Callable[[Any, Tensor], Tensor], args: Any) -> Runner:
 
 
 PEERS = (
-    Peer("cudnn", "split_k", partial(_cudnn, packed=False)),
-    Peer("cudnn-packed", "split_k", partial(_cudnn, packed=True)),
+    Peer("cudnn", "split_k", _cudnn),
     *(
         Peer("masked-sdpa", op.SPEC.name, partial(_masked, op.visible), devices=("cpu",))
         for op in (block_sparse, sliding_tile, sliding_chunk_2d, split_k)
