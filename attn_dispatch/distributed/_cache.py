@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attn_dispatch import _binding
 from attn_dispatch._dispatch import call
 from attn_dispatch._merge import merge
 from attn_dispatch.distributed._layout import Layout
@@ -78,8 +77,7 @@ def attend(layout: Layout, local: Mapping[str, Any], backend: Any) -> tuple[Tens
     is_here = bounds[:, 1:] > bounds[:, :-1]
     visible = is_here[:, None, None] & (steps[:-1] < steps[:, None])
     k, v = (keys.read(local[name], bounds[:, :-1]).to(lse.dtype) for name in "kv")
-    casting = _binding.autocast_dtype(out) is not None
-    with torch.autocast(out.device.type, enabled=False) if casting else contextlib.nullcontext():
+    with contextlib.nullcontext() if out.is_meta else torch.autocast(k.device.type, enabled=False):
         last_out, last_lse = masked_attention(whole.q.to(lse.dtype), k, v, visible, whole.scale)
     return merge([out, last_out], [lse, last_lse])
 

@@ -280,7 +280,9 @@ def _traits(value: Any) -> Hashable:
 
 def find_layout(spec: OpSpec[Any], named: Mapping[str, Any], mesh: DeviceMesh) -> Layout:
     _check_mesh(spec.name, named, mesh)
-    modes = torch.is_grad_enabled(), _binding.autocast_dtype(named[spec.tensors[0].name])
+    kind = mesh.device_type
+    casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    modes = torch.is_grad_enabled(), casting and torch.get_autocast_dtype(kind)
     place = tuple(mesh.shape), tuple(mesh.get_coordinate() or ())
     key = (spec, modes, place, *named, *map(_traits, named.values()))
     layout = _layouts.get(key)
