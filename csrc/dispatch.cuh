@@ -26,13 +26,9 @@ void with_format(const AttnCall& call, Run run) {
     if (call.head_size == 128) return run(Format<decltype(element), 128>{});
     throw std::invalid_argument("the head size is neither 64 nor 128");
   };
-#ifdef ONLY_ONE
-  return run(Format<nv_bfloat16, 128>{});
-#else
   if (call.dtype == ATTN_FLOAT16) return with_element(half{});
   if (call.dtype == ATTN_BFLOAT16) return with_element(nv_bfloat16{});
   throw std::invalid_argument("the dtype is neither float16 nor bfloat16");
-#endif
 }
 
 // Also enqueues whatever the schedule needs built.

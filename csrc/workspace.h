@@ -11,9 +11,15 @@ struct alignas(16) RowStats {
   float delta[kUnitTokens];     // grad_out . out - grad_lse
 };
 
+// Zero when a main kernel starts.
+struct Counters {
+  uint32_t items_taken;
+  uint32_t sweep;  // See QueryStream.
+};
+
 struct Workspace {
   int64_t bytes = 0;
-  int* counter;
+  Counters* counters;
   void* lists = nullptr;
   RowStats* stats = nullptr;     // [B,H,query units]
   float* grad_q_sums = nullptr;  // [B,H,query units,64 * D]
@@ -24,7 +30,7 @@ struct Workspace {
       bytes += (size + 255) / 256 * 256;
       return reinterpret_cast<void*>(address);
     };
-    counter = static_cast<int*>(take(sizeof(int)));
+    counters = static_cast<Counters*>(take(sizeof(Counters)));
     const bool forward = call.direction == ATTN_FORWARD;
     if (call.op == ATTN_BLOCK_SPARSE) {
       lists = take(forward ? BlockSparseSchedule<Side::kQueries>::storage_bytes(call)

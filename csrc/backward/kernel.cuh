@@ -30,27 +30,28 @@ class BackwardConsumer {
   __device__ __forceinline__ void run() {
     RingReader items(storage_.item_ring);
     RingReader keys(storage_.key_ring);
+    const Ticket kept = keys.ticket(0, kBoth);
     while (true) {
-      const int slot = items.wait(0, kBoth);
-      const KeyItem& item = storage_.items[slot];
+      const auto announced = items.wait(0, kBoth);
+      const KeyItem& item = storage_.items[announced.slot];
       const int batch = uniform(item.batch);
       if (warp_agrees(batch < 0)) return;
       const int kv_head = uniform(item.kv_head), group_member = uniform(item.group_member);
       unit_ = {uniform(item.keys[consumer_].bits)};
       const StepOrder order(uniform(item.steps), consumer_);
-      items.release(slot, kBoth);
+      items.release(announced);
       items.advance(1);
 
       if (group_member == 0) {
         grad_k_.clear();
         grad_v_.clear();
-        keys.wait(0, kBoth);
+        keys.wait(kept);
       }
       if (order.shared > 0) take_shared_steps(order.shared);
       take_own_steps(order);
       queries_.advance(order.slots());
       if (group_member == params_.stream.group - 1) {
-        keys.release(0, kBoth);
+        keys.release(kept);
         store(batch, kv_head);
       }
     }
@@ -76,32 +77,23 @@ class BackwardConsumer {
     storage_.exchange.arrive_warp();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      const int slot = queries_.wait(step, kBoth);
+      const auto ticket = queries_.wait(step, kBoth);
+      const int slot = ticket.slot, unit = storage_.units[slot];
       Weights weights, grad_scores;
       differentiate(slot, weights, grad_scores);
-      // At step 0 its result is dropped; a branch around a wgmma would serialise them all.
-#ifdef ORDER0
-      wait_for_exchange();
-      grad_scores.store(storage_.grad_scores[step & 1], first_row());
-      start_grad_q(step - 1);
-      start_grad_v(slot, weights);
-      start_grad_k(slot, grad_scores);
-      fence_for_wgmma();
-      finish_matmuls<2>(grad_q);
-#else
       start_grad_v(slot, weights);
       wait_for_exchange();
       grad_scores.store(storage_.grad_scores[step & 1], first_row());
+      // At step 0 the result is dropped; a branch around a wgmma would serialise them all.
       start_grad_q(step - 1);
       start_grad_k(slot, grad_scores);
       fence_for_wgmma();
       finish_matmuls<1>(grad_q);
-#endif
       storage_.exchange.arrive_warp();
       if (step > 0) add_grad_q();
-      late_unit = storage_.units[slot];
+      late_unit = unit;
       finish_matmuls<0>(grad_k_, grad_v_);
-      queries_.release(slot, kBoth);
+      queries_.release(ticket);
     }
     wait_for_exchange();
     start_grad_q(steps - 1);
@@ -114,7 +106,8 @@ class BackwardConsumer {
   __device__ __forceinline__ void take_own_steps(const StepOrder& order) {
 #pragma unroll 1
     for (int step = order.shared; step < order.mine; ++step) {
-      const int slot = queries_.wait(order.place(step), consumer_);
+      const auto ticket = queries_.wait(order.place(step), consumer_);
+      const int slot = ticket.slot, unit = storage_.units[slot];
       Weights weights, grad_scores;
       differentiate(slot, weights, grad_scores);
       start_grad_v(slot, weights);
@@ -122,10 +115,9 @@ class BackwardConsumer {
       auto& staged = storage_.grad_scores[own_steps_++ & 1];
       grad_scores.store(staged, first_row());
       fence_for_wgmma();
-      const int unit = storage_.units[slot];
       sync_warpgroup(consumer_);
       finish_matmuls<0>(grad_k_, grad_v_);
-      queries_.release(slot, consumer_);
+      queries_.release(ticket);
 
       Accumulator<kHeadSize> grad_q;
       start_matmul<T, kUnitTokens>(grad_q, Into::kOverwrite,
@@ -214,7 +206,9 @@ template <class T, int kHeadSize, class Schedule>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     backward_kernel(const __grid_constant__ BackwardParams<Schedule> params) {
   specialize_warps<QueryStreamStorage<kHeadSize>>(
-      [&](auto& storage) { QueryStream<kHeadSize, Schedule>(params.stream, storage).run(); },
+      [&](auto& storage, int warp) {
+        if (warp == 0) QueryStream<kHeadSize, Schedule>(params.stream, storage).run();
+      },
       [&](auto& storage, int consumer) {
         BackwardConsumer<T, kHeadSize, Schedule>(params, storage, consumer).run();
       });

@@ -23,13 +23,10 @@ __device__ __forceinline__ void add_to_sums(float* sums, int64_t unit, int first
   float4* target = sums_at<kHeadSize>(sums, unit, first_column);
 #pragma unroll
   for (int i = 0; i < part.kSize; i += 4) {
-#ifdef NO_RED
-    if (part.at[i] == 1234.5f)
-#endif
-      asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(
-                       target + i / 4 * kWarpgroupThreads),
-                   "f"(part.at[i]), "f"(part.at[i + 1]), "f"(part.at[i + 2]), "f"(part.at[i + 3])
-                   : "memory");
+    asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(
+                     target + i / 4 * kWarpgroupThreads),
+                 "f"(part.at[i]), "f"(part.at[i + 1]), "f"(part.at[i + 2]), "f"(part.at[i + 3])
+                 : "memory");
   }
 }
 
@@ -61,7 +58,7 @@ __device__ __forceinline__ float dot8(const T* a, const T* b) {
   return sum;
 }
 
-// Fills RowStats, and clears the sums and the work counter.
+// Fills RowStats, and clears the sums and the counters.
 template <class T, int kHeadSize>
 __global__ void __launch_bounds__(kWarpgroupThreads)
     prepare_kernel(const __grid_constant__ QueryPassParams params) {
@@ -85,7 +82,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads)
   for (int first = 0; first < kHeadSize; first += 8) {
     *sums_at<kHeadSize>(params.workspace.grad_q_sums, blockIdx.x, first) = {0.f, 0.f, 0.f, 0.f};
   }
-  if (blockIdx.x == 0 && threadIdx.x == 0) *params.workspace.counter = 0;
+  if (blockIdx.x == 0 && threadIdx.x == 0) *params.workspace.counters = {};
   __syncthreads();
 
   const int row = threadIdx.x;

@@ -31,11 +31,12 @@ struct QueryStreamStorage {
   Ring<kItemSlots> item_ring;
   Ring<1> key_ring;
   Barrier exchange;
+  uint32_t mailbox[2];
 
   __device__ void init() {
-    query_ring.init();
-    item_ring.init();
-    key_ring.init();
+    query_ring.init(1);
+    item_ring.init(1);
+    key_ring.init(1);
     exchange.init(kConsumerWarps);
   }
 };
@@ -46,6 +47,7 @@ struct QueryStreamParams {
   Schedule schedule;
   WorkQueue queue;
   const RowStats* stats;
+  uint32_t* sweep;
   int group;
 
   QueryStreamParams(const AttnCall& call, const Schedule& schedule, const Workspace& workspace)
@@ -54,12 +56,17 @@ struct QueryStreamParams {
         k(call.k, call, call.kv_heads, schedule.kept_layout()),
         v(call.v, call, call.kv_heads, schedule.kept_layout()),
         schedule(schedule),
-        queue(workspace.counter, call.batch, call.kv_heads, schedule.pairs()),
+        queue(&workspace.counters->items_taken, call.batch, call.kv_heads, schedule.pairs()),
         stats(workspace.stats),
+        sweep(&workspace.counters->sweep),
         group(call.heads / call.kv_heads) {}
 };
 
 // Run by one warp.
+//
+// A head's queries, output gradients and sums can outgrow L2. So all blocks sweep the queries
+// together: each adds its progress to a common counter, which wraps once a sweep, and starts a new
+// list at the place that the counter shows.
 template <int kHeadSize, class Schedule>
 class QueryStream {
   using Storage = QueryStreamStorage<kHeadSize>;
@@ -73,7 +80,7 @@ class QueryStream {
         keys_(storage.key_ring) {}
 
   __device__ __forceinline__ void run() {
-    params_.queue.for_each([this](Work work) {
+    params_.queue.template for_each<1>(storage_.mailbox, [this](Work work) {
 #pragma unroll 1
       for (int member = 0; member < params_.group; ++member) serve(work, member);
     });
@@ -83,22 +90,19 @@ class QueryStream {
  private:
   __device__ __forceinline__ void serve(Work work, int group_member) {
     const int head = work.head * params_.group + group_member;
-    PairCursor<Schedule> cursor(params_.schedule, {work.batch, head, work.pair});
+    const uint32_t rotation = uniform(__ldcg(params_.sweep));
+    PairCursor<Schedule, 1> cursor(params_.schedule, {work.batch, head, work.pair}, 0, rotation);
     const KeyItem item{
-        work.batch, work.head, group_member, {cursor.kept(0), cursor.kept(1)}, cursor.steps(1)};
+        work.batch, work.head, group_member, {cursor.kept(0), cursor.kept(1)}, cursor.steps()};
     announce(item);
     if (group_member == 0) load_keys(item);
 
-#pragma unroll 1
-    for (int step = 0; step < item.steps.longest(); ++step) {
-      cursor.move_to(step);
-#pragma unroll 1
-      for (int consumer = 0; consumer < kConsumers; ++consumer) {
-        if (!item.steps.loads(consumer, step)) continue;
-        load_queries(work.batch, head, cursor.visit(consumer, step),
-                     item.steps.audience(consumer, step));
-      }
-    }
+    const int own_loads = item.steps.first + item.steps.second - 2 * item.steps.shared;
+    const uint32_t progress = UINT32_MAX / (gridDim.x * larger(own_loads, 1));
+    cursor.for_each_load(item.steps, [&](Visit visit, int audience) {
+      load_queries(work.batch, head, visit, audience);
+      if (audience != kBoth && lane_index() == 0) atomicAdd(params_.sweep, progress);
+    });
   }
 
   __device__ __forceinline__ void announce(const KeyItem& item) {
@@ -111,26 +115,28 @@ class QueryStream {
     Barrier& full = keys_.full(keys_.acquire(), kBoth);
     if (!cute::elect_one_sync()) return;
     full.arrive_expecting(sizeof(storage_.k) + sizeof(storage_.v));
+    const TokenLayout& layout = params_.schedule.kept_layout();
 #pragma unroll
     for (int i = 0; i < kConsumers; ++i) {
-      const UnitAddress address(params_.schedule.kept_layout(), item.keys[i]);
-      load_unit(storage_.k, i * kUnitTokens, params_.k, item.batch, item.kv_head, address, full);
-      load_unit(storage_.v, i * kUnitTokens, params_.v, item.batch, item.kv_head, address, full);
+      const int row = i * kUnitTokens;
+      load_visit(storage_.k, row, params_.k, layout, item.batch, item.kv_head, {item.keys[i]},
+                 full);
+      load_visit(storage_.v, row, params_.v, layout, item.batch, item.kv_head, {item.keys[i]},
+                 full);
     }
   }
 
-  __device__ __forceinline__ void load_queries(int batch, int head, Unit unit, int audience) {
+  __device__ __forceinline__ void load_queries(int batch, int head, Visit visit, int audience) {
     const TokenLayout& layout = params_.schedule.visited_layout();
-    const UnitAddress address(layout, unit);
     const int plane = batch * params_.queue.heads * params_.group + head;
-    const int index = plane * layout.units() + unit.index();
+    const int index = plane * layout.units() + visit.unit.index();
     const int slot = queries_.acquire();
     if (!cute::elect_one_sync()) return;
     Barrier& full = queries_.full(slot, audience);
     storage_.units[slot] = index;
     full.arrive_expecting(2 * sizeof(storage_.q[0]) + sizeof(RowStats));
-    load_unit(storage_.q[slot], 0, params_.q, batch, head, address, full);
-    load_unit(storage_.grad_out[slot], 0, params_.grad_out, batch, head, address, full);
+    load_visit(storage_.q[slot], 0, params_.q, layout, batch, head, visit, full);
+    load_visit(storage_.grad_out[slot], 0, params_.grad_out, layout, batch, head, visit, full);
     cute::SM90_BULK_COPY_G2S::copy(params_.stats + index, &full.state, storage_.stats + slot,
                                    sizeof(RowStats));
   }

@@ -26,20 +26,19 @@ __device__ __forceinline__ void consume_forward(const ForwardParams<Schedule>& p
                                                 int consumer) {
   RingReader keys(storage.key_ring);
   RingReader values(storage.value_ring);
-  const Turns turns(consumer);
 
   while (true) {
-    const int item_slot = keys.wait(0, kBoth);
-    const QueryItem& item = storage.items[item_slot];
+    const auto queries = keys.wait(0, kBoth);
+    const QueryItem& item = storage.items[queries.slot];
     const int batch = uniform(item.batch);
     if (warp_agrees(batch < 0)) return;
     const int head = uniform(item.head);
     const Unit unit{uniform(item.queries[consumer].bits)};
     const StepOrder order(uniform(item.steps), consumer);
     Fragment<T, kHeadSize> q;
-    q.load(storage.keys[item_slot], consumer * kUnitTokens);
+    q.load(storage.keys[queries.slot], consumer * kUnitTokens);
     q.multiply(params.scale_sign);
-    keys.release(item_slot, kBoth);
+    keys.release(queries);
     keys.advance(1);
 
     Accumulator<kHeadSize> out;
@@ -56,53 +55,58 @@ __device__ __forceinline__ void consume_forward(const ForwardParams<Schedule>& p
         start_matmul<T, kStepKeys>(out, Into::kAdd, weights,
                                    operand<Major::MN>(storage.values[slot]));
       };
-      auto wait_for = [&](auto& ring, int step) {
-        return ring.wait(order.place(step), order.audience(step));
+      auto draw = [&](auto& ring, int step) {
+        return ring.ticket(order.place(step), order.audience(step));
       };
-      auto weigh = [&](int step, int slot, int2 pads) {
-        keys.release(slot, order.audience(step));
-        hide_padding(scores, pads);
-        softmax.exponentiate(scores);
+      auto pads_of = [&](int slot) {
+        return *reinterpret_cast<const uint32_t*>(storage.pads[slot]);
       };
 
-      const int first_slot = wait_for(keys, 0);
-      start_scores(first_slot);
-      const int2 first_pads = storage.pads[first_slot];
+      auto key = draw(keys, 0);
+      keys.wait(key);
+      start_scores(key.slot);
+      const uint32_t first_pads = pads_of(key.slot);
       finish_matmuls<0>(scores);
-      weigh(0, first_slot, first_pads);
-      weights.round_from(scores);
+      keys.release(key);
+      hide_padding(scores, first_pads);
+      if (softmax.outgrown_by(scores)) softmax.move_shift(out);
+      softmax.exponentiate(scores);
 
-      // The softmax of a step runs while the previous step's weights meet their values.
+      // The softmax of a step runs while the previous step's weights meet their values. The wait
+      // for that matmul opens the next pass: in the same pass, ptxas would move it above the
+      // softmax.
+      auto value = key;
+      auto round_weights = [&](int step) {
+        finish_matmuls<0>(out);
+        if (step > 1) values.release(value);
+        weights.round_from(scores);
+      };
+      key = draw(keys, 1);
 #pragma unroll 1
       for (int step = 1; step < order.mine; ++step) {
-        const int key_slot = wait_for(keys, step);
-#ifndef NO_TURNS
-        if (step < order.other) turns.take();
-#endif
-        start_scores(key_slot);
-        const int value_slot = wait_for(values, step - 1);
-        start_values(value_slot);
-#ifndef NO_TURNS
-        if (step < order.other) turns.pass();
-#endif
-        const int2 pads = storage.pads[key_slot];
+        round_weights(step);
+        keys.wait(key);
+        start_scores(key.slot);
+        values.wait(value = draw(values, step - 1));
+        start_values(value.slot);
+        const uint32_t pads = pads_of(key.slot);
+        const auto next_key = draw(keys, step + 1);
         finish_matmuls<1>(scores);
-        weigh(step, key_slot, pads);
-        scores.pin();
-        // Without a branch ahead of it, ptxas moves the wait above the softmax.
-        if (softmax.shift_moved()) {
+        keys.release(key);
+        key = next_key;
+        hide_padding(scores, pads);
+        if (softmax.outgrown_by(scores)) {
           finish_matmuls<0>(out);
-          softmax.correct(out);
+          softmax.move_shift(out);
         }
-        finish_matmuls<0>(out);
-        values.release(value_slot, order.audience(step - 1));
-        weights.round_from(scores);
+        softmax.exponentiate(scores);
       }
 
-      const int last_slot = wait_for(values, order.mine - 1);
-      start_values(last_slot);
+      round_weights(order.mine);
+      values.wait(value = draw(values, order.mine - 1));
+      start_values(value.slot);
       finish_matmuls<0>(out);
-      values.release(last_slot, order.audience(order.mine - 1));
+      values.release(value);
     }
     keys.advance(order.slots());
     values.advance(order.slots());
@@ -125,14 +129,14 @@ template <class T, int kHeadSize, class Schedule>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     forward_kernel(const __grid_constant__ ForwardParams<Schedule> params) {
   specialize_warps<KeyStreamStorage<kHeadSize>>(
-      [&](auto& storage) { KeyStream<kHeadSize, Schedule>(params.stream, storage).run(); },
+      [&](auto& storage, int warp) { stream_keys(params.stream, storage, warp); },
       [&](auto& storage, int consumer) { consume_forward<T>(params, storage, consumer); });
 }
 
 template <class T, int kHeadSize, class Schedule>
-void run_forward(const AttnCall& call, const Schedule& schedule, int* counter) {
+void run_forward(const AttnCall& call, const Schedule& schedule, uint32_t* taken) {
   const bool zero = std::abs(call.scale) < FLT_MIN;
-  const ForwardParams<Schedule> params{{call, schedule, counter},
+  const ForwardParams<Schedule> params{{call, schedule, taken},
                                        call.out,
                                        call.lse,
                                        zero ? 1.f : std::abs(call.scale) * kLog2E,

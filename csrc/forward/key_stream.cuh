@@ -1,4 +1,4 @@
-// The producer of a kernel that keeps a pair of query units and streams keys and values past them.
+// The forward's producer: it keeps a pair of query units, and streams keys and values past them.
 #pragma once
 
 #include "hopper/ring.cuh"
@@ -7,7 +7,8 @@
 
 namespace attn {
 
-constexpr int kStepKeys = 2 * kUnitTokens;
+constexpr int kStepVisits = 2;
+constexpr int kStepKeys = kStepVisits * kUnitTokens;
 
 // What the consumers learn of an item. A negative batch ends the kernel.
 struct QueryItem {
@@ -26,12 +27,14 @@ struct KeyStreamStorage {
   Slot keys[kKeySlots], values[kValueSlots];
   Ring<kKeySlots> key_ring;
   Ring<kValueSlots> value_ring;
-  int2 pads[kKeySlots];
+  // For each half unit of a key slot, how many of its first rows are padding.
+  alignas(4) uint8_t pads[kKeySlots][2 * kStepVisits];
   QueryItem items[kKeySlots];
+  uint32_t mailbox[2];
 
   __device__ void init() {
-    key_ring.init();
-    value_ring.init();
+    key_ring.init(kStepVisits);
+    value_ring.init(kStepVisits);
   }
 };
 
@@ -42,83 +45,70 @@ struct KeyStreamParams {
   WorkQueue queue;
   int group;
 
-  KeyStreamParams(const AttnCall& call, const Schedule& schedule, int* counter)
+  KeyStreamParams(const AttnCall& call, const Schedule& schedule, uint32_t* taken)
       : q(call.q, call, call.heads, schedule.kept_layout()),
         k(call.k, call, call.kv_heads, schedule.visited_layout()),
         v(call.v, call, call.kv_heads, schedule.visited_layout()),
         schedule(schedule),
-        queue(counter, call.batch, call.heads, schedule.pairs()),
+        queue(taken, call.batch, call.heads, schedule.pairs()),
         group(call.heads / call.kv_heads) {}
 };
 
-// Run by one warp.
-template <int kHeadSize, class Schedule>
-class KeyStream {
-  using Storage = KeyStreamStorage<kHeadSize>;
+// Each of the four producer warps loads one half of every slot, of keys or of values. They share
+// schedulers with the consumers' warps, so a single busy one would hold its warpgroups back.
+template <bool kKeys, int kHeadSize, class Schedule, int kSlots>
+__device__ __forceinline__ void stream_part(const KeyStreamParams<Schedule>& params,
+                                            KeyStreamStorage<kHeadSize>& storage,
+                                            Ring<kSlots>& slots, int part) {
+  RingWriter ring(slots);
+  auto load = [&](int slot, int audience, const TensorMap& map, const TokenLayout& layout,
+                  int batch, int head, Visit visit) {
+    auto& tile = kKeys ? storage.keys[slot] : storage.values[slot];
+    Barrier& full = ring.full(slot, audience);
+    full.arrive_expecting(sizeof(tile) / kStepVisits);
+    load_visit(tile, part * kUnitTokens, map, layout, batch, head, visit, full);
+  };
 
- public:
-  __device__ KeyStream(const KeyStreamParams<Schedule>& params, Storage& storage)
-      : params_(params), storage_(storage), keys_(storage.key_ring), values_(storage.value_ring) {}
-
-  __device__ __forceinline__ void run() {
-    params_.queue.for_each([this](Work work) { serve(work); });
-    const int slot = keys_.acquire();
-    if (lane_index() == 0) storage_.items[slot].batch = -1;
-    keys_.full(slot, kBoth).arrive_warp();
-  }
-
- private:
-  __device__ __forceinline__ void serve(Work work) {
-    const Schedule& schedule = params_.schedule;
-    PairCursor<Schedule> cursor(schedule, work);
-    const QueryItem item{work.batch, work.head, {cursor.kept(0), cursor.kept(1)}, cursor.steps(2)};
-    const int slot = keys_.acquire();
-    if (cute::elect_one_sync()) {
-      storage_.items[slot] = item;
-      load(storage_.keys[slot], params_.q, schedule.kept_layout(), work.batch, work.head,
-           item.queries, keys_.full(slot, kBoth));
-    }
-
-    // Loads go in the order of use: a consumer's values trail its keys by one step.
-    const int kv_head = work.head / params_.group;
-    Unit units[kConsumers][2] = {};
-#pragma unroll 1
-    for (int step = 0; step <= item.steps.longest(); ++step) {
-      cursor.move_to(2 * step);
-#pragma unroll
-      for (int consumer = 0; consumer < kConsumers; ++consumer) {
-        auto load_step = [&](int at, const Unit(&pair)[2], auto& ring, auto* tiles,
-                             const TensorMap& map, int2* pads) {
-          if (!item.steps.loads(consumer, at)) return;
-          const int slot = ring.acquire();
-          if (!cute::elect_one_sync()) return;
-          if (pads) pads[slot] = {pair[0].pad(), pair[1].pad()};
-          load(tiles[slot], map, schedule.visited_layout(), work.batch, kv_head, pair,
-               ring.full(slot, item.steps.audience(consumer, at)));
-        };
-        const Unit previous[2] = {units[consumer][0], units[consumer][1]};
-        units[consumer][0] = cursor.visit(consumer, 2 * step);
-        units[consumer][1] = cursor.visit(consumer, 2 * step + 1);
-        load_step(step, units[consumer], keys_, storage_.keys, params_.k, storage_.pads);
-        load_step(step - 1, previous, values_, storage_.values, params_.v, nullptr);
+  params.queue.template for_each<4>(storage.mailbox, [&](Work work) {
+    const Schedule& schedule = params.schedule;
+    PairCursor<Schedule, kStepVisits> cursor(schedule, work, part, 0);
+    const QueryItem item{work.batch, work.head, {cursor.kept(0), cursor.kept(1)}, cursor.steps()};
+    if constexpr (kKeys) {
+      const int slot = ring.acquire();
+      if (cute::elect_one_sync()) {
+        if (part == 0) storage.items[slot] = item;
+        const Visit queries{part ? item.queries[1] : item.queries[0]};
+        load(slot, kBoth, params.q, schedule.kept_layout(), work.batch, work.head, queries);
       }
     }
-  }
+    const int kv_head = work.head / params.group;
+    cursor.for_each_load(item.steps, [&](Visit visit, int audience) {
+      const int slot = ring.acquire();
+      if (!cute::elect_one_sync()) return;
+      if constexpr (kKeys) {
+        storage.pads[slot][2 * part] = visit.pad(0);
+        storage.pads[slot][2 * part + 1] = visit.pad(1);
+      }
+      load(slot, audience, kKeys ? params.k : params.v, schedule.visited_layout(), work.batch,
+           kv_head, visit);
+    });
+  });
 
-  static __device__ __forceinline__ void load(typename Storage::Slot& tile, const TensorMap& map,
-                                              const TokenLayout& layout, int batch, int head,
-                                              const Unit (&units)[2], Barrier& full) {
-    full.arrive_expecting(sizeof(tile));
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      load_unit(tile, i * kUnitTokens, map, batch, head, UnitAddress(layout, units[i]), full);
-    }
+  if constexpr (kKeys) {
+    const int slot = ring.acquire();
+    if (threadIdx.x == 0) storage.items[slot].batch = -1;
+    ring.full(slot, kBoth).arrive_warp();
   }
+}
 
-  const KeyStreamParams<Schedule>& params_;
-  Storage& storage_;
-  RingWriter<Storage::kKeySlots> keys_;
-  RingWriter<Storage::kValueSlots> values_;
-};
+template <int kHeadSize, class Schedule>
+__device__ __forceinline__ void stream_keys(const KeyStreamParams<Schedule>& params,
+                                            KeyStreamStorage<kHeadSize>& storage, int warp) {
+  if (warp < kStepVisits) {
+    stream_part<true>(params, storage, storage.key_ring, warp);
+  } else {
+    stream_part<false>(params, storage, storage.value_ring, warp - kStepVisits);
+  }
+}
 
 }  // namespace attn

@@ -6,59 +6,76 @@
 
 namespace attn {
 
-// Hides the padding of a step's two key units, which is the first pads.x and pads.y columns.
+// Byte i of `pads` says how many columns at the start of half unit i are padding.
 template <int kKeys>
-__device__ __forceinline__ void hide_padding(Accumulator<kKeys>& scores, int2 pads) {
+__device__ __forceinline__ void hide_padding(Accumulator<kKeys>& scores, uint32_t pads) {
+  if (warp_agrees(pads == 0)) return;
+  constexpr int kValues = kHalfUnitTokens / 2;
 #pragma unroll
-  for (int unit = 0; unit < 2; ++unit) {
-    const int pad = unit ? pads.y : pads.x;
+  for (int half_unit = 0; half_unit < kKeys / kHalfUnitTokens; ++half_unit) {
+    const int pad = pads >> 8 * half_unit & 0xff;
     if (pad == 0) continue;
-    const int ahead = pad - scores.column(0);
 #pragma unroll
-    for (int i = 0; i < kUnitTokens / 2; ++i) {
-      if (scores.column_step(i) < ahead) scores.at[unit * kUnitTokens / 2 + i] = -INFINITY;
+    for (int i = 0; i < kValues; ++i) {
+      if (scores.column_step(i) < pad - scores.column(0)) {
+        scores.at[half_unit * kValues + i] = -INFINITY;
+      }
     }
   }
 }
 
+// Scores are shifted by a value near their row's maximum, which moves only when a score passes it
+// by a margin. Most steps then need neither an exchange between lanes nor a correction.
 class OnlineSoftmax {
  public:
   // `scale` is positive and includes log2(e).
   __device__ explicit OnlineSoftmax(float scale) : scale_(scale) {}
 
-  // Turns scores into unnormalised probabilities.
+  // Whether any row of the warp needs move_shift before these scores are exponentiated.
   template <int kKeys>
-  __device__ __forceinline__ void exponentiate(Accumulator<kKeys>& scores) {
-    float top[2] = {scores.at[0], scores.at[2]};
+  __device__ __forceinline__ bool outgrown_by(const Accumulator<kKeys>& scores) {
+    // Several short chains of comparisons, because their latency is what a step waits for.
+    constexpr int kChains = 8;
+    float tops[kChains];
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
-      top[scores.half_of(i)] = fmaxf(top[scores.half_of(i)], scores.at[i]);
+      tops[i % kChains] = i < kChains ? scores.at[i] : fmaxf(tops[i % kChains], scores.at[i]);
     }
+    bool outgrown = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      top[half] = fmaxf(top[half], __shfl_xor_sync(~0u, top[half], 1));
-      top[half] = fmaxf(top[half], __shfl_xor_sync(~0u, top[half], 2)) * scale_;
-      const float shift = top[half] > shift_[half] + kSlack ? top[half] : shift_[half];
-      correction_[half] = fast_exp2(shift_[half] - shift);
-      shift_[half] = shift;
-      sum_[half] *= correction_[half];
+      const float* top = tops + 2 * half;
+      top_[half] = fmaxf(fmaxf(top[0], top[1]), fmaxf(top[4], top[5]));
+      outgrown |= fmaf(top_[half], scale_, -shift_[half]) > kMargin;
     }
+    return __any_sync(~0u, outgrown);
+  }
+
+  // Moves the shift up to the maximum, and corrects the sums of earlier steps for that.
+  template <int kColumns>
+  __device__ __forceinline__ void move_shift(Accumulator<kColumns>& out) {
+    float corrections[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float top = fmaxf(top_[half], __shfl_xor_sync(~0u, top_[half], 1));
+      top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
+      const float shift = fmaxf(shift_[half], top * scale_);
+      corrections[half] = fast_exp2(shift_[half] - shift);
+      shift_[half] = shift;
+      sum_[half] *= corrections[half];
+    }
+#pragma unroll
+    for (int i = 0; i < out.kSize; ++i) out.at[i] *= corrections[out.half_of(i)];
+  }
+
+  // Turns scores into unnormalised weights.
+  template <int kKeys>
+  __device__ __forceinline__ void exponentiate(Accumulator<kKeys>& scores) {
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
       scores.at[i] = fast_exp2(fmaf(scores.at[i], scale_, -shift_[scores.half_of(i)]));
       sum_[scores.half_of(i)] += scores.at[i];
     }
-  }
-
-  __device__ __forceinline__ bool shift_moved() const {
-    return __any_sync(~0u, correction_[0] != 1.f || correction_[1] != 1.f);
-  }
-
-  // Brings the sums of earlier steps to the latest shift.
-  template <int kColumns>
-  __device__ __forceinline__ void correct(Accumulator<kColumns>& out) const {
-#pragma unroll
-    for (int i = 0; i < out.kSize; ++i) out.at[i] *= correction_[out.half_of(i)];
   }
 
   struct Total {
@@ -73,13 +90,12 @@ class OnlineSoftmax {
   }
 
  private:
-  // The shift may trail the row's maximum by this much, which spares most steps the correction.
-  static constexpr float kSlack = 2.f;
+  static constexpr float kMargin = 2.f;
   // Finite, so that scores of -inf give 0 and not NaN.
   static constexpr float kLowest = -3.4e38f;
 
   float scale_;
-  float shift_[2] = {kLowest, kLowest}, sum_[2] = {0.f, 0.f}, correction_[2];
+  float shift_[2] = {kLowest, kLowest}, sum_[2] = {0.f, 0.f}, top_[2];
 };
 
 }  // namespace attn

@@ -5,15 +5,15 @@
 #include <cutlass/arch/reg_reconfig.h>
 #include <cute/arch/cluster_sm90.hpp>
 
-#ifndef PRODUCER_REGS
-#define PRODUCER_REGS 56
-#endif
 namespace attn {
 
 constexpr int kWarpgroupThreads = 128;
 constexpr int kConsumers = 2;
 constexpr int kConsumerWarps = 4 * kConsumers;
 constexpr int kBlockThreads = (1 + kConsumers) * kWarpgroupThreads;
+
+// Hardware barriers: one for each consumer, then this one.
+constexpr int kQueueBarrier = kConsumers;
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
 
@@ -55,27 +55,14 @@ struct Barrier {
 };
 
 __device__ __forceinline__ void sync_warpgroup(int consumer) {
-  cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, kConsumers + consumer);
+  cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, consumer);
 }
 
-// Makes the consumers issue their matmuls in turn, so that one's softmax runs under the other's
-// matmuls. Both must take the same number of turns.
-class Turns {
- public:
-  __device__ explicit Turns(int consumer) : consumer_(consumer) {
-    if (consumer == 1) pass();
-  }
-  __device__ void take() const { cutlass::arch::NamedBarrier::sync(kThreads, consumer_); }
-  __device__ void pass() const { cutlass::arch::NamedBarrier::arrive(kThreads, 1 - consumer_); }
-
- private:
-  static constexpr int kThreads = kConsumers * kWarpgroupThreads;
-  int consumer_;
-};
-
-// The body of a kernel: one warp produces, and its warpgroup hands its registers to the consumers.
+// The body of a kernel: the first warpgroup produces, and hands most of its registers to the
+// others.
 template <class Storage, class Produce, class Consume>
 __device__ __forceinline__ void specialize_warps(Produce produce, Consume consume) {
+  constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
   extern __shared__ __align__(1024) uint8_t shared_memory[];
   Storage& storage = *reinterpret_cast<Storage*>(shared_memory);
   if (threadIdx.x == 0) {
@@ -86,10 +73,10 @@ __device__ __forceinline__ void specialize_warps(Produce produce, Consume consum
 
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
-    cutlass::arch::warpgroup_reg_dealloc<PRODUCER_REGS>();
-    if (warp == 0) produce(storage);
+    cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    produce(storage, warp);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<(504 - PRODUCER_REGS) / 2>();
+    cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     consume(storage, warp / 4 - 1);
   }
 }

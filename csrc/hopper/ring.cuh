@@ -13,8 +13,8 @@ struct Ring {
   Barrier full[(kBoth + 1) * kSlots];
   Barrier empty[kSlots];
 
-  __device__ void init() {
-    for (Barrier& barrier : full) barrier.init(1);
+  __device__ void init(int writers) {
+    for (Barrier& barrier : full) barrier.init(writers);
     for (Barrier& barrier : empty) barrier.init(kConsumerWarps);
   }
 };
@@ -37,6 +37,11 @@ class RingWriter {
   uint32_t position_ = 0;
 };
 
+// A slot that a consumer will read.
+struct Ticket {
+  int slot, barrier, arrivals;
+};
+
 template <int kSlots>
 class RingReader {
  public:
@@ -44,15 +49,21 @@ class RingReader {
 
   __device__ explicit RingReader(Ring<kSlots>& ring) : ring_(ring) {}
 
-  // Waits until the slot `ahead` places from the current one is filled.
-  __device__ int wait(int ahead, int audience) {
-    const int slot = (position_ + ahead) % kSlots, barrier = audience * kSlots + slot;
-    ring_.full[barrier].wait(parities_ >> barrier & 1);
-    parities_ ^= 1u << barrier;
-    return slot;
+  // For the slot `ahead` places from the current one.
+  __device__ Ticket ticket(int ahead, int audience) const {
+    const int slot = (position_ + ahead) % kSlots;
+    return {slot, audience * kSlots + slot, audience == kBoth ? 1 : kConsumers};
   }
-  __device__ void release(int slot, int audience) {
-    ring_.empty[slot].arrive_warp(audience == kBoth ? 1 : kConsumers);
+  __device__ void wait(const Ticket& ticket) {
+    ring_.full[ticket.barrier].wait(parities_ >> ticket.barrier & 1);
+    parities_ ^= 1u << ticket.barrier;
+  }
+  __device__ Ticket wait(int ahead, int audience) {
+    wait(ticket(ahead, audience));
+    return ticket(ahead, audience);
+  }
+  __device__ void release(const Ticket& ticket) {
+    ring_.empty[ticket.slot].arrive_warp(ticket.arrivals);
   }
   __device__ void advance(int slots) { position_ += slots; }
 

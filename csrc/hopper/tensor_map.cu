@@ -62,9 +62,13 @@ TensorMap::TensorMap(const AttnTensor& tensor, const AttnCall& call, int heads,
   head_planes = int(per_head);
 
   const int64_t row = tensor.token_stride;
-  runs = encode(tensor.data, call.head_size,
-                {Axis{kUnitTokens, row, kUnitTokens}, Axis{layout.units(), kUnitTokens * row, 1},
-                 Axis{1, row, 1}, planes});
+  auto encode_runs = [&](int box_rows) {
+    return encode(tensor.data, call.head_size,
+                  {Axis{kUnitTokens, row, box_rows}, Axis{layout.units(), kUnitTokens * row, 1},
+                   Axis{1, row, 1}, planes});
+  };
+  runs = encode_runs(kUnitTokens);
+  half_runs = encode_runs(kHalfUnitTokens);
   if (layout.boxes) {
     const Extent canvas = layout.canvas(), box = layout.box;
     boxes = encode(tensor.data, call.head_size,

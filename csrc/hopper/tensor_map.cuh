@@ -13,35 +13,37 @@ namespace attn {
 // A tensor map has five axes and a raster canvas takes four, so batch and head share the fifth. Its
 // stride is the greatest common divisor of theirs.
 struct TensorMap {
-  CUtensorMap runs;   // (column, row in the unit, unit, 1, plane)
-  CUtensorMap boxes;  // (column, w, h, t, plane), in raster order only
+  CUtensorMap runs;       // (column, row in the unit, unit, 1, plane)
+  CUtensorMap half_runs;  // The same, with a box of 32 rows
+  CUtensorMap boxes;      // (column, w, h, t, plane), in raster order only
   int batch_planes, head_planes;
 
   TensorMap(const AttnTensor& tensor, const AttnCall& call, int heads, const TokenLayout& layout);
 };
 
-// Where a unit lies in any tensor map of its layout.
-struct UnitAddress {
-  bool boxed;
-  Extent corner;
-
-  __device__ UnitAddress(const TokenLayout& layout, Unit unit)
-      : boxed(unit.index() < layout.boxes),
-        corner(boxed ? layout.corner(unit.index()) : Extent{0, unit.index(), -unit.pad()}) {}
-};
-
-// Starts loading a unit into 64 rows of a tile. One thread calls it.
+// Starts loading 64 rows of a tile. One thread calls it.
 template <int kRows, int kColumns>
-__device__ __forceinline__ void load_unit(Tile<kRows, kColumns>& tile, int first_row,
-                                          const TensorMap& map, int batch, int head,
-                                          const UnitAddress& unit, Barrier& full) {
+__device__ __forceinline__ void load_visit(Tile<kRows, kColumns>& tile, int first_row,
+                                           const TensorMap& map, const TokenLayout& layout,
+                                           int batch, int head, Visit visit, Barrier& full) {
   const int plane = batch * map.batch_planes + head * map.head_planes;
+  auto load = [&](const CUtensorMap& shape, int row, Extent corner) {
 #pragma unroll
-  for (int column = 0; column < kColumns; column += kPanelColumns) {
-    cute::SM90_TMA_LOAD_5D::copy(unit.boxed ? &map.boxes : &map.runs, &full.state,
-                                 uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                 tile.bytes + tile.offset(first_row, column), column, unit.corner.w,
-                                 unit.corner.h, unit.corner.t, plane);
+    for (int column = 0; column < kColumns; column += kPanelColumns) {
+      cute::SM90_TMA_LOAD_5D::copy(&shape, &full.state,
+                                   uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                   tile.bytes + row * kPanelRowBytes + tile.offset(0, column),
+                                   column, corner.w, corner.h, corner.t, plane);
+    }
+  };
+  const int index = visit.unit.index();
+  if (visit.paired()) {
+    load(map.half_runs, first_row, {0, index, -visit.pad(0)});
+    load(map.half_runs, first_row + kHalfUnitTokens, {0, visit.partner.index(), -visit.pad(1)});
+  } else if (index < layout.boxes) {
+    load(map.boxes, first_row, layout.corner(index));
+  } else {
+    load(map.runs, first_row, {0, index, -visit.unit.pad()});
   }
 }
 

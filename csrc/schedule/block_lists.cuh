@@ -8,8 +8,8 @@ namespace attn {
 
 constexpr int kListWarps = 4;
 
-// One warp per pair. Softmax does not mind the order of keys, so the units that both members visit
-// go first in both lists, where the main loop loads them once.
+// One warp per pair. It sweeps the mask twice: to size the sections of both lists, and to fill
+// them.
 template <Side kSide>
 __global__ void __launch_bounds__(32 * kListWarps)
     build_lists_kernel(const __grid_constant__ BlockSparseSchedule<kSide> schedule) {
@@ -18,39 +18,44 @@ __global__ void __launch_bounds__(32 * kListWarps)
   const int pair = task % schedule.pairs(), plane = task / schedule.pairs();
   const int batch = plane / schedule.mask_heads(), head = plane % schedule.mask_heads();
   const Unit kept[2] = {schedule.kept(batch, pair, 0), schedule.kept(batch, pair, 1)};
-  const int candidates = schedule.visited_layout().units();
-
-  int shared = 0;
-#pragma unroll 4
-  for (int i = lane; i < candidates; i += 32) {
-    const Unit unit = schedule.candidate(batch, i);
-    shared +=
-        schedule.meets(batch, head, kept[0], unit) & schedule.meets(batch, head, kept[1], unit);
-  }
-  shared = __reduce_add_sync(~0u, shared);
-
-  // This lane's place among those that append, at the end of a list of `length` entries.
-  auto append = [lane](bool taken, int& length) {
-    const uint32_t takers = __ballot_sync(~0u, taken);
-    const int place = length + __popc(takers & ((1u << lane) - 1));
-    length += __popc(takers);
-    return place;
-  };
   const int64_t slot = schedule.slot_of(batch, head, pair, 0);
-  int shared_length = 0, length[2] = {shared, shared};
-  for (int first = 0; first < candidates; first += 32) {
-    const Unit unit = schedule.candidate(batch, first + lane);
-    const bool met[2] = {schedule.meets(batch, head, kept[0], unit),
-                         schedule.meets(batch, head, kept[1], unit)};
-    const bool both = met[0] && met[1];
-    const int shared_place = append(both, shared_length);
+
+  auto sweep = [&](auto found) {
+#pragma unroll 4
+    for (int first = 0; first < schedule.visited_layout().units(); first += 32) {
+      const Unit unit = schedule.candidate(batch, first + lane);
+      const bool met[2] = {schedule.meets(batch, head, kept[0], unit),
+                           schedule.meets(batch, head, kept[1], unit)};
 #pragma unroll
-    for (int member = 0; member < 2; ++member) {
-      const int own_place = append(met[member] && !both, length[member]);
-      if (met[member]) schedule.units_of(slot + member)[both ? shared_place : own_place] = unit;
+      for (int member = 0; member < 2; ++member) {
+        const int own = met[member] ? schedule.section_of(unit, met[1 - member]) : kSections;
+#pragma unroll
+        for (int section = 0; section < kSections; ++section) {
+          found(member, section, section == own, unit);
+        }
+      }
     }
+  };
+
+  int cursors[2][kSections] = {};
+  sweep([&](int member, int section, bool mine, Unit) { cursors[member][section] += mine; });
+#pragma unroll
+  for (int member = 0; member < 2; ++member) {
+    int sizes[kSections], start = 0;
+#pragma unroll
+    for (int section = 0; section < kSections; ++section) {
+      sizes[section] = __reduce_add_sync(~0u, cursors[member][section]);
+      cursors[member][section] = start;
+      start += sizes[section];
+    }
+    if (lane == 0) schedule.header_of(slot + member) = ListHeader::of(sizes);
   }
-  if (lane < 2) schedule.visits_of(slot + lane) = {lane ? length[1] : length[0], shared};
+  sweep([&](int member, int section, bool mine, Unit unit) {
+    const uint32_t takers = __ballot_sync(~0u, mine);
+    const int place = cursors[member][section] + __popc(takers & ((1u << lane) - 1));
+    if (mine) schedule.units_of(slot + member)[place] = unit;
+    cursors[member][section] += __popc(takers);
+  });
 }
 
 template <Side kSide>

@@ -5,10 +5,28 @@
 
 namespace attn {
 
+// The parts of a list of units. Softmax does not mind the order of keys, so the units that both
+// members meet come first, where they are loaded once; and short units lie together, two to a
+// visit.
+enum Section { kSharedShort, kSharedWhole, kOwnWhole, kOwnShort, kSections };
+
+struct alignas(16) ListHeader : Visits {
+  int first_single, singles_end;  // The visits outside this range take two units.
+
+  // Where a short section has an odd size, its unit next to the whole ones goes alone.
+  static ATTN_HOST_DEVICE ListHeader of(const int (&sizes)[kSections]) {
+    const int shared = ceil_div(sizes[kSharedShort], 2) + sizes[kSharedWhole];
+    const int count = shared + sizes[kOwnWhole] + ceil_div(sizes[kOwnShort], 2);
+    return {{count, shared}, sizes[kSharedShort] / 2, count - sizes[kOwnShort] / 2};
+  }
+};
+
 template <Side kSide>
 class BlockSparseSchedule {
  public:
-  struct List : Visits {
+  static constexpr bool kPairsShortUnits = kSide == Side::kQueries;
+
+  struct List : ListHeader {
     const Unit* units;
   };
 
@@ -17,12 +35,12 @@ class BlockSparseSchedule {
       : op_(call.block_sparse),
         kept_{kSide == Side::kQueries ? call.queries : call.keys},
         visited_{kSide == Side::kQueries ? call.keys : call.queries},
-        block_units_(op_.block_size / kUnitTokens),
-        visits_(static_cast<Visits*>(storage)) {}
+        block_shift_(__builtin_ctz(op_.block_size / kUnitTokens)),
+        headers_(static_cast<ListHeader*>(storage)) {}
 
   static int64_t storage_bytes(const AttnCall& call) {
     const BlockSparseSchedule schedule(call, nullptr);
-    return schedule.lists() * (sizeof(Visits) + schedule.visited_.units() * sizeof(Unit));
+    return schedule.lists() * (sizeof(ListHeader) + schedule.visited_.units() * sizeof(Unit));
   }
 
   ATTN_HOST_DEVICE const TokenLayout& kept_layout() const { return kept_; }
@@ -36,11 +54,16 @@ class BlockSparseSchedule {
 
   ATTN_HOST_DEVICE List list(int batch, int head, int pair, int member) const {
     const int64_t slot = slot_of(batch, head, pair, member);
-    return {visits_[slot], units_of(slot)};
+    return {headers_[slot], units_of(slot)};
   }
 
-  ATTN_HOST_DEVICE Unit visit(const List& list, int i) const {
-    return i < list.count ? list.units[i] : Unit::absent(visited_.tokens);
+  ATTN_HOST_DEVICE Visit visit(const List& list, int i) const {
+    if (i >= list.count) return {Unit::absent(visited_.tokens)};
+    const Unit* units =
+        list.units + i + smaller(i, list.first_single) + larger(i - list.singles_end, 0);
+    Visit visit{units[0]};
+    if (i < list.first_single || i >= list.singles_end) visit.partner = units[1];
+    return visit;
   }
 
   // The rest serves the building of the lists.
@@ -54,9 +77,9 @@ class BlockSparseSchedule {
         smaller(batch, op_.mask_batch - 1) * op_.mask_heads + smaller(head, op_.mask_heads - 1);
     return (int64_t(plane) * pairs() + pair) * 2 + member;
   }
-  ATTN_HOST_DEVICE Visits& visits_of(int64_t slot) const { return visits_[slot]; }
+  ATTN_HOST_DEVICE ListHeader& header_of(int64_t slot) const { return headers_[slot]; }
   ATTN_HOST_DEVICE Unit* units_of(int64_t slot) const {
-    return reinterpret_cast<Unit*>(visits_ + lists()) + slot * visited_.units();
+    return reinterpret_cast<Unit*>(headers_ + lists()) + slot * visited_.units();
   }
 
   ATTN_HOST_DEVICE Unit candidate(int batch, int index) const {
@@ -72,8 +95,13 @@ class BlockSparseSchedule {
                     block_of(key.index()) * strides[3]];
   }
 
+  static ATTN_HOST_DEVICE Section section_of(Unit unit, bool shared) {
+    const bool is_short = kPairsShortUnits && unit.pad() >= kHalfUnitTokens;
+    return shared ? is_short ? kSharedShort : kSharedWhole : is_short ? kOwnShort : kOwnWhole;
+  }
+
  private:
-  ATTN_HOST_DEVICE int block_of(int index) const { return uint32_t(index) / block_units_; }
+  ATTN_HOST_DEVICE int block_of(int index) const { return index >> block_shift_; }
 
   ATTN_HOST_DEVICE Unit key_unit(const TokenLayout& keys, int batch, int index) const {
     if (index >= keys.units()) return Unit::absent(keys.tokens);
@@ -84,8 +112,8 @@ class BlockSparseSchedule {
 
   AttnBlockSparse op_;
   TokenLayout kept_, visited_;
-  uint32_t block_units_;
-  Visits* visits_;
+  int block_shift_;
+  ListHeader* headers_;
 };
 
 }  // namespace attn

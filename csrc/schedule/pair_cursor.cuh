@@ -6,42 +6,65 @@
 
 namespace attn {
 
-// Each half of the warp follows one member and looks up 16 visits at once, a batch ahead of their
+// Each half of the warp follows one member and looks up 16 steps at once, a batch ahead of their
 // use, which hides both a schedule's divisions and its loads.
-template <class Schedule>
+template <class Schedule, int kVisitsPerStep>
 class PairCursor {
   static constexpr int kBatch = 16;
 
  public:
-  __device__ PairCursor(const Schedule& schedule, Work work)
+  // It follows visit `part` of every step. See Visits::rotated for `rotation`.
+  __device__ PairCursor(const Schedule& schedule, Work work, int part, uint32_t rotation)
       : schedule_(schedule),
         list_(schedule.list(work.batch, work.head, work.pair, lane_index() / kBatch)),
         kept_(schedule.kept(work.batch, work.pair, lane_index() / kBatch)),
-        upcoming_(schedule.visit(list_, lane_index() % kBatch)) {}
+        part_(part),
+        rotation_(rotation),
+        upcoming_(look_up(0)) {}
 
-  __device__ Unit kept(int member) const { return {uniform(kept_.bits, member * kBatch)}; }
+  __device__ Unit kept(int member) const { return of_lane(kept_, member * kBatch); }
 
-  __device__ PairSteps steps(int units_per_step) const {
+  __device__ PairSteps steps() const {
     const int shared = uniform(list_.shared);
     return PairSteps::of({uniform(list_.count), shared}, {uniform(list_.count, kBatch), shared},
-                         units_per_step);
+                         kVisitsPerStep);
   }
 
-  // Call it with the first visit of each step, in order.
-  __device__ void move_to(int i) {
-    if (i % kBatch) return;
-    current_ = upcoming_;
-    upcoming_ = schedule_.visit(list_, i + kBatch + lane_index() % kBatch);
-  }
-
-  __device__ Unit visit(int member, int i) const {
-    return {uniform(current_.bits, member * kBatch + i % kBatch)};
+  // Calls load(visit, audience) for each slot that the steps fill, in order.
+  template <class Load>
+  __device__ __forceinline__ void for_each_load(const PairSteps& steps, Load load) {
+    Visit current;
+#pragma unroll 1
+    for (int step = 0; step < steps.longest(); ++step) {
+      if (step % kBatch == 0) {
+        current = upcoming_;
+        upcoming_ = look_up(step + kBatch);
+      }
+#pragma unroll
+      for (int member = 0; member < 2; ++member) {
+        if (!steps.loads(member, step)) continue;
+        const int lane = member * kBatch + step % kBatch;
+        Visit visit{of_lane(current.unit, lane)};
+        if (Schedule::kPairsShortUnits) visit.partner = of_lane(current.partner, lane);
+        load(visit, steps.audience(member, step));
+      }
+    }
   }
 
  private:
+  static __device__ Unit of_lane(Unit unit, int lane) { return {uniform(unit.bits, lane)}; }
+
+  __device__ Visit look_up(int first_step) const {
+    const int i = (first_step + lane_index() % kBatch) * kVisitsPerStep + part_;
+    return schedule_.visit(list_, list_.rotated(i, rotation_));
+  }
+
   const Schedule& schedule_;
-  typename Schedule::List list_;
-  Unit kept_, upcoming_, current_;
+  const typename Schedule::List list_;
+  const Unit kept_;
+  const int part_;
+  const uint32_t rotation_;
+  Visit upcoming_;
 };
 
 __device__ __forceinline__ PairSteps uniform(const PairSteps& steps) {

@@ -14,17 +14,17 @@ struct PairSteps {
   int shared, first, second;
 
   // A step that is only partly shared counts as a member's own.
-  static ATTN_HOST_DEVICE PairSteps of(Visits first, Visits second, int units_per_step) {
+  static ATTN_HOST_DEVICE PairSteps of(Visits first, Visits second, int visits_per_step) {
     const bool identical = first.shared == first.count && first.shared == second.count;
-    const int steps = ceil_div(first.count, units_per_step);
-    return {identical ? steps : first.shared / units_per_step, steps,
-            ceil_div(second.count, units_per_step)};
+    const int steps = ceil_div(first.count, visits_per_step);
+    return {identical ? steps : first.shared / visits_per_step, steps,
+            ceil_div(second.count, visits_per_step)};
   }
 
   ATTN_HOST_DEVICE int longest() const { return larger(first, second); }
   // Member 0 does the loading for shared steps.
   ATTN_HOST_DEVICE bool loads(int member, int step) const {
-    return member ? step >= shared && step < second : step >= 0 && step < first;
+    return member ? step >= shared && step < second : step < first;
   }
   ATTN_HOST_DEVICE int audience(int member, int step) const {
     return step < shared ? kBoth : member;

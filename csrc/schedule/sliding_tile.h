@@ -27,6 +27,8 @@ ATTN_HOST_DEVICE TileRange tiles_that_see(int at, int window, int tiles) {
 template <Side kSide>
 class SlidingTileSchedule {
  public:
+  static constexpr bool kPairsShortUnits = false;
+
   // A box of video units, then text units.
   struct List : Visits {
     int origin;
@@ -78,11 +80,11 @@ class SlidingTileSchedule {
     return mine;
   }
 
-  ATTN_HOST_DEVICE Unit visit(const List& list, int i) const {
-    if (i >= list.count) return Unit::absent(layout_.tokens);
+  ATTN_HOST_DEVICE Visit visit(const List& list, int i) const {
+    if (i >= list.count) return {Unit::absent(layout_.tokens)};
     const int video = list.extent.volume();
-    return Unit::before(list.end, i < video ? list.origin + grid_.flatten(list.extent.unflatten(i))
-                                            : video_units_ + i - video);
+    if (i >= video) return {Unit::before(list.end, video_units_ + i - video)};
+    return {layout_.unit(list.origin + grid_.flatten(list.extent.unflatten(i)))};
   }
 
  private:

@@ -14,6 +14,7 @@
 namespace attn {
 
 constexpr int kUnitTokens = 64;
+constexpr int kHalfUnitTokens = kUnitTokens / 2;
 
 ATTN_HOST_DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 ATTN_HOST_DEVICE int smaller(int a, int b) { return a < b ? a : b; }
@@ -42,6 +43,18 @@ struct Unit {
   ATTN_HOST_DEVICE bool empty() const { return pad() == kUnitTokens; }
 };
 
+// What fills 64 rows on the chip: one unit, or two short ones, each at least half padding.
+struct Visit {
+  Unit unit, partner = {kUnitTokens};
+
+  ATTN_HOST_DEVICE bool paired() const { return !partner.empty(); }
+  // How many rows at the start of each half are padding.
+  ATTN_HOST_DEVICE int pad(int half) const {
+    if (paired()) return (half ? partner.pad() : unit.pad()) - kHalfUnitTokens;
+    return clamp(unit.pad() - half * kHalfUnitTokens, 0, kHalfUnitTokens);
+  }
+};
+
 // A thread block keeps a pair of units of one side, and visits units of the other side.
 enum class Side { kQueries, kKeys };
 
@@ -49,6 +62,13 @@ enum class Side { kQueries, kKeys };
 // the same for both, and are loaded once.
 struct Visits {
   int count, shared;
+
+  // Visit i, if those that are not shared start `rotation` / 2^32 of the way through, and wrap.
+  ATTN_HOST_DEVICE int rotated(int i, uint32_t rotation) const {
+    if (i < shared || i >= count) return i;
+    const int own = count - shared, moved = i + int(uint64_t(own) * rotation >> 32);
+    return moved < count ? moved : moved - own;
+  }
 };
 
 // Entry [batch, i] of a tensor of lengths, clamped to 0..limit; `limit` if there is no tensor.

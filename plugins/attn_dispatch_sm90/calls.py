@@ -1,5 +1,6 @@
 """Translates a kernel call into the library's C structures, and makes it."""
 
+import functools
 import math
 from collections.abc import Mapping
 
@@ -63,7 +64,8 @@ def _run(
     call.lse = result.lse.data_ptr()
     call.grad_lse = None if grad_lse is None else grad_lse.data_ptr()
     call.device = device.index
-    call.stream = torch.cuda.current_stream(device.index).cuda_stream
+    # As Triton does: torch.cuda.current_stream takes as long as a small kernel runs.
+    call.stream = torch._C._cuda_getCurrentRawStream(device.index)
     if error := library.installed().attn_sm90_run(call):
         raise RuntimeError(f"The sm90 {problem.op} kernel could not start: {error.decode()}")
 
@@ -110,22 +112,30 @@ def point_at_pattern(call: abi.AttnCall, args: Args) -> list[Tensor]:
 
 def addressable(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     """`tensor`, copied if TMA cannot address it, and its batch, head and token strides."""
-    batch, head, token, column = _strides(tensor)
-    aligned = not (
-        tensor.data_ptr() % _ALIGNMENT_BYTES or (batch | head | token) % _ALIGNMENT_ELEMENTS
-    )
-    # Batch and head share one 32-bit TMA axis, in steps of their strides' common divisor.
-    span = (tensor.shape[0] - 1) * batch + (tensor.shape[1] - 1) * head
-    if column == 1 and aligned and span // (math.gcd(batch, head) or 1) < 2**31 - 1:
-        return tensor, (batch, head, token)
+    strides = _tma_strides(tensor.shape, tensor.stride())
+    if strides and tensor.data_ptr() % _ALIGNMENT_BYTES == 0:
+        return tensor, strides
     return addressable(tensor.clone(memory_format=torch.contiguous_format))
 
 
+@functools.lru_cache(maxsize=256)
+def _tma_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...] | None:
+    batch, head, token, column = _broadcasting(shape, strides)
+    if column != 1 or (batch | head | token) % _ALIGNMENT_ELEMENTS:
+        return None
+    # Batch and head share one 32-bit TMA axis, in steps of their strides' common divisor.
+    last_plane = ((shape[0] - 1) * batch + (shape[1] - 1) * head) // (math.gcd(batch, head) or 1)
+    return (batch, head, token) if last_plane < 2**31 - 1 else None
+
+
+@functools.lru_cache(maxsize=256)
+def _broadcasting(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides, with 0 for an axis of size 1."""
+    return tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
+
+
 def _strides(tensor: Tensor) -> tuple[int, ...]:
-    """With 0 for an axis of size 1, which then broadcasts."""
-    if 1 not in tensor.shape:
-        return tensor.stride()
-    return tuple([0 if n == 1 else s for n, s in zip(tensor.shape, tensor.stride(), strict=True)])
+    return _broadcasting(tensor.shape, tensor.stride())
 
 
 def _lengths(tensor: Tensor | None) -> tuple[int, ...]:

@@ -9,36 +9,40 @@ using namespace attn;
 
 namespace {
 
-// Tokens as a kernel's rows see them: only those that TMA would really load.
-std::vector<int> tokens_of(const TokenLayout& layout, Unit unit) {
+// The tokens that TMA would really load.
+std::vector<int> tokens_of(const TokenLayout& layout, Visit visit) {
   std::vector<int> tokens;
-  for (int row = unit.pad(); row < kUnitTokens; ++row) tokens.push_back(layout.token(unit, row));
+  for (int row = 0; row < kUnitTokens; ++row) {
+    const int half = row / kHalfUnitTokens, within = row % kHalfUnitTokens;
+    if (within < visit.pad(half)) continue;
+    tokens.push_back(visit.paired()
+                         ? layout.token(half ? visit.partner : visit.unit, kHalfUnitTokens + within)
+                         : layout.token(visit.unit, row));
+  }
   return tokens;
 }
 
+// What block_lists.cuh does, by one thread.
 template <Side kSide>
-std::vector<Unit> visits_of(const SlidingTileSchedule<kSide>& schedule, int batch, int head,
-                            int pair, int member) {
-  const auto list = schedule.list(batch, head, pair, member);
-  std::vector<Unit> units;
-  // The kernels take shared visits from member 0's list.
-  for (int i = 0; i <= list.count; ++i) {
-    units.push_back(
-        schedule.visit(i < list.shared ? schedule.list(batch, head, pair, 0) : list, i));
+void build_lists(const BlockSparseSchedule<kSide>& schedule, int batch, int head) {
+  for (int i = 0; i < 2 * schedule.pairs(); ++i) {
+    const int pair = i / 2, member = i % 2;
+    const int64_t slot = schedule.slot_of(batch, head, pair, member);
+    Unit* next = schedule.units_of(slot);
+    int sizes[kSections] = {};
+    for (int section = 0; section < kSections; ++section) {
+      for (int index = 0; index <= schedule.visited_layout().units(); ++index) {
+        const Unit unit = schedule.candidate(batch, index);
+        auto met = [&](int by) {
+          return schedule.meets(batch, head, schedule.kept(batch, pair, by), unit);
+        };
+        if (!met(member) || schedule.section_of(unit, met(1 - member)) != section) continue;
+        *next++ = unit;
+        ++sizes[section];
+      }
+    }
+    schedule.header_of(slot) = ListHeader::of(sizes);
   }
-  return units;
-}
-
-template <Side kSide>
-std::vector<Unit> visits_of(const BlockSparseSchedule<kSide>& schedule, int batch, int head,
-                            int pair, int member) {
-  std::vector<Unit> units;
-  for (int i = 0; i <= schedule.visited_layout().units(); ++i) {
-    const Unit unit = schedule.candidate(batch, i);
-    if (schedule.meets(batch, head, schedule.kept(batch, pair, member), unit))
-      units.push_back(unit);
-  }
-  return units;
 }
 
 template <class Schedule>
@@ -50,9 +54,12 @@ void walk(const Schedule& schedule, int batch, int head, uint8_t* meetings, uint
       for (int row = 0; row < kUnitTokens; ++row) {
         if (kept.token(unit, row) < kept.tokens) ++writes[kept.token(unit, row)];
       }
-      const std::vector<int> rows = tokens_of(kept, unit);
-      for (Unit other : visits_of(schedule, batch, head, pair, member)) {
-        for (int column : tokens_of(visited, other)) {
+      const std::vector<int> rows = tokens_of(kept, {unit});
+      const auto own = schedule.list(batch, head, pair, member);
+      // As the kernels do, take shared visits from member 0, and go one past the end.
+      for (int i = 0; i <= own.count; ++i) {
+        const auto list = i < own.shared ? schedule.list(batch, head, pair, 0) : own;
+        for (int column : tokens_of(visited, schedule.visit(list, list.rotated(i, 0xb0000000)))) {
           for (int row : rows) ++meetings[int64_t(row) * visited.tokens + column];
         }
       }
@@ -63,10 +70,13 @@ void walk(const Schedule& schedule, int batch, int head, uint8_t* meetings, uint
 template <Side kSide>
 void walk_side(const AttnCall& call, int batch, int head, uint8_t* meetings, uint8_t* writes) {
   if (call.op == ATTN_SLIDING_TILE) {
-    walk(SlidingTileSchedule<kSide>(call), batch, head, meetings, writes);
-  } else {
-    walk(BlockSparseSchedule<kSide>(call, nullptr), batch, head, meetings, writes);
+    return walk(SlidingTileSchedule<kSide>(call), batch, head, meetings, writes);
   }
+  std::vector<ListHeader> storage(
+      BlockSparseSchedule<kSide>::storage_bytes(call) / sizeof(ListHeader) + 1);
+  const BlockSparseSchedule<kSide> schedule(call, storage.data());
+  build_lists(schedule, batch, head);
+  walk(schedule, batch, head, meetings, writes);
 }
 
 }  // namespace
@@ -82,7 +92,7 @@ extern "C" void count_meetings(const AttnCall* call, int batch, int head, uint8_
 extern "C" bool ring_orders_agree(int shared, int first, int second, int units_per_step) {
   const PairSteps steps = PairSteps::of({first, shared}, {second, shared}, units_per_step);
   std::vector<std::pair<int, int>> slots;
-  for (int step = -1; step <= steps.longest(); ++step) {
+  for (int step = 0; step <= steps.longest(); ++step) {
     for (int member = 0; member < 2; ++member) {
       if (steps.loads(member, step)) slots.emplace_back(step, steps.audience(member, step));
     }

@@ -49,4 +49,6 @@ def test_the_forward_softmax_runs_under_a_matmul(kernels):
     for name, code in kernels.items():
         if "forward_kernel" in name:
             after_scores = code.split("WARPGROUP.DEPBAR.LE gsb0, 0x1")[1]
-            assert after_scores.split("WARPGROUP.DEPBAR")[0].count("MUFU.EX2") >= 64, name
+            # The first wait for the values' matmul is on the rare path that moves the shift.
+            common_path = "".join(after_scores.split("WARPGROUP.DEPBAR")[:2])
+            assert common_path.count("MUFU.EX2") >= 64, name

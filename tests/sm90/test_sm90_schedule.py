@@ -64,11 +64,12 @@ def test_sliding_tile(host, direction, order, canvas, tile, window, text, text_l
 @pytest.mark.parametrize("planes", [(2, 2), (1, 2), (2, 1)])
 def test_block_sparse(host, direction, block_size, planes):
     generator = torch.Generator().manual_seed(0)
-    mask = (torch.rand(*planes, 5, 3, generator=generator) < 0.6).mT
-    sizes = [[0, 1, block_size - 1, 999, block_size], [64, -3, 33, block_size // 2 + 1, 2]]
+    mask = (torch.rand(*planes, 10, 5, generator=generator) < 0.6).mT
+    sizes = [0, 1, block_size - 1, 999, 32, 64, -3, 33, block_size // 2 + 1, 2]
+    sizes = [sizes, [size % 31 for size in reversed(sizes)]]
     options = {"block_mask": mask, "block_size": block_size}
     options["kv_block_sizes"] = torch.tensor(sizes, dtype=torch.int32).T.contiguous().T
-    lengths = 2 * block_size + 9, 4 * block_size + 7
+    lengths = 4 * block_size + 9, 9 * block_size + 7
     assert_covers_exactly(host, block_sparse, direction, *lengths, **options)
 
 
