@@ -1,7 +1,7 @@
 """Turns the arguments of a call into a validated `Problem`."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from attn_dispatch._kernel import Problem
 from attn_dispatch._tensors import with_rank
 from attn_dispatch.ops import _checks as checks
 from attn_dispatch.ops.spec import OpSpec, TensorArg
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -39,6 +41,12 @@ _FOREIGN_NAMES = {
     "cache_seqlens": ("kv_lens", ""),
     "block_table": ("page_table", ""),
 }
+
+
+def constant_to_dynamo(function: F) -> F:
+    """As `torch.compiler.assume_constant_result`, which would import Dynamo and with it Triton."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def result_flags(spec: OpSpec[Any]) -> tuple[str, ...]:
@@ -194,9 +202,14 @@ def wanted_gradients(names: Sequence[str], named: Mapping[str, Any]) -> tuple[st
     return tuple([n for n in names if isinstance(named.get(n), Tensor) and named[n].requires_grad])
 
 
+@constant_to_dynamo
+def _has_autocast(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type)
+
+
 def autocast_dtype(tensor: object) -> torch.dtype | None:
     """What autocast casts to on the tensor's device, if it is on."""
-    if not isinstance(tensor, Tensor) or not torch.amp.is_autocast_available(tensor.device.type):
+    if not isinstance(tensor, Tensor) or not _has_autocast(tensor.device.type):
         return None
     on = torch.is_autocast_enabled(tensor.device.type)
     return torch.get_autocast_dtype(tensor.device.type) if on else None

@@ -171,15 +171,12 @@ torch.library.register_autograd(
 )
 
 
+@_binding.constant_to_dynamo
 def _roles(op: str, positional: int, keywords: tuple[str, ...]) -> tuple[tuple[str, ...], ...]:
     """The names of a call's positional arguments, and of the op's values, biases and seed."""
     spec = _registry.op_spec(op)
     _binding.bind(spec, [None] * positional, dict.fromkeys(keywords))
     return spec.positional[:positional], *map(spec.names, ("value", "bias", "seed"))
-
-
-# What torch.compiler.assume_constant_result sets; calling that would import Dynamo and Triton.
-_roles._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def forward_arguments(

@@ -103,5 +103,5 @@ def draw(op: str, args: Any, sees: Sees, query: int | None) -> Figure:
         panels[1].set(ylabel=view.labels[0], xlabel=view.labels[1], title=view.title)
     for panel in panels:
         for axis in (panel.xaxis, panel.yaxis):
-            axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+            axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     return figure

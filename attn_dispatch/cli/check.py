@@ -57,7 +57,7 @@ def check(
     if json_file is not None:
         json_file.write_text(_report.as_json(outcomes, environment()))
     if markdown is not None:
-        markdown.write_text(_report.as_markdown(outcomes))
+        markdown.write_text(_report.as_markdown(outcomes, environment()))
     for note in _report.notes(outcomes):
         typer.echo(note)
     print_table("\nConformance", _report.COLUMNS, _report.summary(outcomes))

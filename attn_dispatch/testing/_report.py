@@ -41,10 +41,13 @@ def notes(outcomes: Sequence[Outcome]) -> list[str]:
     return skipped + [f"failed: {o.cell}: {o.reason}" for o in outcomes if o.status == "failed"]
 
 
-def as_markdown(outcomes: Sequence[Outcome]) -> str:
+def as_markdown(outcomes: Sequence[Outcome], environment: dict[str, Any]) -> str:
+    facts = [device["name"] for device in environment["devices"] if device["type"] != "cpu"]
+    facts += [f"{name} {version}" for name, version in environment["versions"].items()]
     rows = [COLUMNS, ["---"] * len(COLUMNS), *summary(outcomes)]
     lines = [f"| {' | '.join(row)} |" for row in rows]
-    return "\n".join([*lines, "", *(f"- {note}" for note in notes(outcomes)), ""])
+    remarks = [f"- {note}" for note in notes(outcomes)]
+    return "\n".join([f"Run on: {', '.join(facts)}.", "", *lines, "", *remarks, ""])
 
 
 def as_json(outcomes: Sequence[Outcome], environment: dict[str, Any]) -> str:
