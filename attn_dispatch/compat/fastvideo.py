@@ -165,7 +165,8 @@ class _BlockMean(torch.autograd.Function):
         ctx.save_for_backward(sizes)
         ctx.shape = blocks.shape
         total = blocks.sum(3, dtype=torch.promote_types(blocks.dtype, torch.float32))
-        return (total / sizes[:, None]).to(blocks.dtype)
+        # If the cast returned its own input, torch 2.11's compiler would lose the gradient.
+        return (total / sizes[:, None]).to(blocks.dtype, copy=True)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
