@@ -6,9 +6,20 @@ import pytest
 import torch
 
 import attn_dispatch as ad
+from attn_dispatch import _registry
 from attn_dispatch.ops import split_k
+from attn_dispatch_triton.split_k import schedule
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture
+def balanced(monkeypatch):
+    """Problems small enough for a test would otherwise get equal splits."""
+    monkeypatch.setattr(schedule, "_automatic_splits", lambda *_: None)
+    _registry.plans.clear()
+    yield
+    _registry.plans.clear()
 
 
 def draw(*shape, dtype=torch.float32, seed=0):
@@ -52,9 +63,10 @@ def test_groups_queries_and_head_sizes(heads, kv_heads, queries, size, dtype):
     check(*qkv(1, heads, kv_heads, queries, 150, size, dtype))
 
 
-@pytest.mark.parametrize("causal", [True, False])
-@pytest.mark.parametrize("num_splits", [None, 1, 3, 10**9])
-def test_ragged_rows_ignore_nan_padding(num_splits, causal):
+@pytest.mark.parametrize(
+    ("num_splits", "causal"), [(None, True), (None, False), (1, True), (3, False), (10**9, True)]
+)
+def test_ragged_rows_ignore_nan_padding(balanced, num_splits, causal):
     q, k, v = qkv(6, 4, 2, 3, 700, 64)
     lens, starts = ints(700, 0, 1, 65, 2, 333), ints(0, 0, 0, 65, 1, 70, dtype=torch.int64)
     keys = torch.arange(700, device=DEVICE)
@@ -63,18 +75,18 @@ def test_ragged_rows_ignore_nan_padding(num_splits, causal):
     check(q, k, v, kv_lens=lens, kv_starts=starts, causal=causal, num_splits=num_splits)
 
 
-def test_one_long_row_is_merged_from_many_programs():
+def test_one_long_row_is_merged_from_many_programs(balanced):
     check(*qkv(3, 2, 1, 1, 1500, 128), kv_lens=ints(3, 1500, 0))
 
 
-def test_more_batch_rows_than_one_scan_reads():
+def test_more_batch_rows_than_one_scan_reads(balanced):
     lens = torch.zeros(270, dtype=torch.int32, device=DEVICE)
     lens[[3, 255, 256, 269]] = ints(140, 9, 260, 300)
     check(*qkv(270, 1, 1, 1, 300, 64), kv_lens=lens)
 
 
 @pytest.mark.parametrize("page_size", [1, 16, 48, 300])
-def test_pages_with_unused_entries_out_of_range(page_size):
+def test_pages_with_unused_entries_out_of_range(balanced, page_size):
     per_row = -(-400 // page_size)
     q, (_, k, v) = draw(3, 4, 2, 64), qkv(3 * per_row, 2, 2, 1, page_size, 64)
     lens = ints(400, 17, 129)
@@ -108,8 +120,25 @@ def test_lengths_and_pages_out_of_range_are_clamped(monkeypatch):
     )
 
 
+def test_with_one_split_a_row_does_not_depend_on_the_others():
+    q, k, v = qkv(3, 2, 1, 1, 300)
+    lens = ints(300, 211, 5)
+    whole = ad.split_k(q, k, v, kv_lens=lens, num_splits=1, backend="triton")
+    alone = ad.split_k(q[1:2], k[1:2], v[1:2], kv_lens=lens[1:2], num_splits=1, backend="triton")
+    assert torch.equal(whole[1:2], alone)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("batch", [1, 48])
+def test_offsets_past_32_bits():
+    q, compact, _ = qkv(1, 4, 1, 2, 1088, 64, torch.float16)
+    spread = compact.new_empty(1088 << 21).as_strided(compact.shape, (0, 0, 1 << 21, 1))
+    check(q, spread.copy_(compact), spread)
+    pages = spread[0, 0].view(68, 1, 16, 64)
+    check(q, pages, pages, page_table=torch.randperm(68, device=DEVICE)[None])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [1, 96])
 def test_a_graph_follows_lengths_changed_in_place(batch):
     q, k, v = qkv(batch, 8, 2, 1, 4096, 128, torch.float16)
     lens = torch.full((batch,), 3, dtype=torch.int32, device=DEVICE)

@@ -14,6 +14,8 @@ from attn_dispatch_triton.limits import dot_precision, interpreting
 from attn_dispatch_triton.split_k import kernels
 from attn_dispatch_triton.split_k.schedule import cdiv, choose_schedule, choose_tiling
 
+MERGE_ELEMENTS = 8192
+
 
 class _Launches(NamedTuple):
     attend: Launch
@@ -80,12 +82,13 @@ def _prepare(device: Device, args: SplitKArgs, out: Tensor, precision: str) -> _
     if schedule.splits == 1:
         return _Launches(attend, None, 0)
     owners = schedule.programs if balanced else batch * kv_heads
+    channels = min(tiling.channels, MERGE_ELEMENTS // schedule.merge_parts)
     merge = Launch(
         kernels.merge_parts,
-        (owners * rows, cdiv(head_size, schedule.merge_channels)),
+        (owners * rows, cdiv(head_size, channels)),
         **common,
         PARTS=schedule.merge_parts,
-        CHANNELS=schedule.merge_channels,
+        CHANNELS=channels,
         num_stages=1,
         **({"launch_pdl": True} if overlap else {}),
     )

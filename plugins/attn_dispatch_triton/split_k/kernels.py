@@ -17,6 +17,9 @@ LN_2 = tl.constexpr(0.6931471805599453)
 PART_TAIL = tl.constexpr(8)
 # Batch rows whose lengths are read at a time.
 SCAN = tl.constexpr(256)
+# Starting and finishing a lane takes as long as this many key tiles, so a balanced lane ends in as
+# many units without keys. They also see to it that an empty lane gets its zeros written.
+LANE_COST = tl.constexpr(2)
 
 _OUTPUT_SCALARS = ("out_batch", "out_head", "out_query", "kv_heads", "group", "queries")
 
@@ -43,38 +46,37 @@ def _key_range(lens, starts, batch, exists, lens_stride, starts_stride, capacity
 
 @triton.jit
 def _tile_count(begin, end, BLOCK_N: tl.constexpr):
-    """The key tiles of one lane. An empty lane counts one, so that its zeros get written."""
-    return tl.maximum(tl.cdiv(end, BLOCK_N) - begin // BLOCK_N, 1)
+    return tl.cdiv(end, BLOCK_N) - begin // BLOCK_N
 
 
 @triton.jit
-def _tiles_of_rows(lengths, first, batches, BLOCK_N: tl.constexpr):
-    """The tile counts of SCAN batch rows."""
+def _lane_costs(lengths, first, batches, BLOCK_N: tl.constexpr):
+    """The units in one lane of each of SCAN batch rows."""
     lens, starts, lens_stride, starts_stride, capacity = lengths
     batch = first + tl.arange(0, SCAN)
     exists = batch < batches
     begin, end = _key_range(lens, starts, batch, exists, lens_stride, starts_stride, capacity)
-    return tl.where(exists, _tile_count(begin, end, BLOCK_N), 0)
+    return tl.where(exists, _tile_count(begin, end, BLOCK_N) + LANE_COST, 0)
 
 
 @triton.jit
 def _share_out(lengths, program, programs, batches, kv_heads, BLOCK_N: tl.constexpr):
-    """Lays the tiles of all lanes end to end, and gives each program an equal stretch.
+    """Lays the units of all lanes end to end, and gives each program an equal stretch.
 
     Returns the stretch's length, the total, and the batch row in which this program's stretch
     begins, with that row's own position.
     """
     total = 0
     for first in range(0, batches, SCAN):
-        total += tl.sum(_tiles_of_rows(lengths, first, batches, BLOCK_N)) * kv_heads
-    share = tl.cdiv(total, programs)
+        total += tl.sum(_lane_costs(lengths, first, batches, BLOCK_N)) * kv_heads
+    share = tl.maximum(tl.cdiv(total, programs), LANE_COST + 1)
     batch, batch_position, passed = 0, 0, 0
     for first in range(0, batches, SCAN):
-        tiles = _tiles_of_rows(lengths, first, batches, BLOCK_N) * kv_heads
-        before = passed + tl.cumsum(tiles, 0) <= program * share
+        units = _lane_costs(lengths, first, batches, BLOCK_N) * kv_heads
+        before = passed + tl.cumsum(units, 0) <= program * share
         batch += tl.sum(before.to(tl.int32))
-        batch_position += tl.sum(tl.where(before, tiles, 0))
-        passed += tl.sum(tiles)
+        batch_position += tl.sum(tl.where(before, units, 0))
+        passed += tl.sum(units)
     return share, total, batch, batch_position
 
 
@@ -83,6 +85,13 @@ def _row_offsets(batch, kv_head, row, group, queries, strides, ALIGN: tl.constex
     """Where a lane's rows are in q or the output."""
     head, query = (kv_head * group + row // queries).to(tl.int64), (row % queries).to(tl.int64)
     return (batch.to(tl.int64) * strides[0] + head * strides[1] + query * strides[2]) * ALIGN
+
+
+@triton.jit
+def _cache_offsets(slab, first, place, slab_stride, key_stride, ALIGN: tl.constexpr):
+    """Where keys `first + place` of a batch row or page are. `place` is hoisted out of the loop."""
+    moving = _wide(slab, slab_stride) + _wide(first, key_stride)
+    return moving * ALIGN + _wide(place, key_stride) * ALIGN
 
 
 @triton.jit
@@ -145,7 +154,7 @@ def attend_parts(
     while position < stop:
         begin, end = _key_range(lens, starts, batch, True, lens_stride, starts_stride, capacity)
         tiles = _tile_count(begin, end, BLOCK_N)
-        units = tiles if BALANCED else splits
+        units = tiles + LANE_COST if BALANCED else splits
         unit_tiles = 1 if BALANCED else tl.cdiv(tiles, splits)
         kv_head = (position - batch_position) // units
         lane_position = batch_position + kv_head * units
@@ -154,9 +163,8 @@ def attend_parts(
         end_tile = first_tile + (next_position - position) * unit_tiles
         row_end = end - causal * (queries - 1 - row % queries)
 
-        q_rows = _row_offsets(
-            batch, kv_head, row, group, queries, (q_batch, q_head, q_query), ALIGN
-        )
+        q_strides = (q_batch, q_head, q_query)
+        q_rows = _row_offsets(batch, kv_head, row, group, queries, q_strides, ALIGN)
         q_tile = tl.load(q + q_rows[:, None] + channel, in_rows, 0.0)
         largest = tl.full([BLOCK_M], float("-inf"), tl.float32)
         weight = tl.zeros([BLOCK_M], tl.float32)
@@ -168,19 +176,12 @@ def attend_parts(
             real = key < end if starts is None else (key >= begin) & (key < end)
             slab, first, place = batch, tile * BLOCK_N, in_tile
             if table is not None:
-                page, first, place = (
-                    key.to(tl.uint32) // PAGE_SIZE,
-                    0,
-                    key.to(tl.uint32) % PAGE_SIZE,
-                )
+                page = key.to(tl.uint32) // PAGE_SIZE
+                first, place = 0, key.to(tl.uint32) % PAGE_SIZE
                 entry = table + _wide(batch, table_batch) + _wide(page, table_page)
                 slab = tl.minimum(tl.maximum(tl.load(entry, real, 0), 0), pages - 1)
-            k_rows = (_wide(slab, k_slab) + _wide(first, k_key)) * ALIGN + _wide(
-                place, k_key
-            ) * ALIGN
-            v_rows = (_wide(slab, v_slab) + _wide(first, v_key)) * ALIGN + _wide(
-                place, v_key
-            ) * ALIGN
+            k_rows = _cache_offsets(slab, first, place, k_slab, k_key, ALIGN)
+            v_rows = _cache_offsets(slab, first, place, v_slab, v_key, ALIGN)
             # Padding is never loaded, so it may hold NaN.
             in_keys = real[:, None] & (channel < HEAD_SIZE)
             k_tile = tl.load(k_lane + k_rows[:, None], in_keys, 0.0)
