@@ -4,13 +4,26 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from attn_dispatch.bench.results import Results
+from attn_dispatch.bench.results import Results, Row
 from attn_dispatch.bench.tables import best_peer, headline_rows, speedup
 from attn_dispatch.bench.workloads import TRAIN
 
-COLOURS = {"forward": "#2a6fbb", "forward + backward": "#e08a2e"}
+
+def _panel(axes: Axes, results: Results, rows: list[Row], places: list[tuple[str, str]]) -> None:
+    ops = list(dict.fromkeys(op for op, _ in places))
+    for row in rows:
+        ratio, peer = speedup(results, row), best_peer(results, row)
+        assert ratio is not None and peer is not None
+        height = places.index((row.op, row.workload))
+        axes.barh(height, ratio, 0.75, color=f"C{ops.index(row.op)}")
+        label = f" {ratio:.2f}x {peer.contender}"
+        axes.text(max(ratio, 1), height, label, fontsize=8, verticalalignment="center")
+    axes.axvline(1, color="#444444", linewidth=0.8, linestyle="--")
+    axes.set_xlim(0, 1.5 * max(1, axes.get_xlim()[1]))  # Room for the labels.
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def chart(results: Results) -> Figure:
@@ -18,26 +31,18 @@ def chart(results: Results) -> Figure:
     if not rows:
         raise ValueError("nothing to plot: no workload has a time for both us and a peer")
     places = list(dict.fromkeys((row.op, row.workload) for row in rows))
-    figure = Figure(figsize=(8, 1.3 + 0.4 * len(places)), layout="constrained")
-    axes = figure.subplots()
-    for index, (label, colour) in enumerate(COLOURS.items()):
-        series = [row for row in rows if (row.mode == TRAIN) == bool(index)]
-        if not series:
-            continue
-        ratios = [speedup(results, row) or 0 for row in series]
-        heights = [places.index((row.op, row.workload)) + 0.4 * index - 0.2 for row in series]
-        drawn = axes.barh(heights, ratios, 0.38, color=colour, label=label)
-        peers = [peer.contender for row in series if (peer := best_peer(results, row))]
-        labels = [f"{ratio:.2f}x {peer}" for ratio, peer in zip(ratios, peers, strict=True)]
-        axes.bar_label(drawn, labels, padding=3, fontsize=8)
-    axes.axvline(1, color="#444444", linewidth=0.8, linestyle="--", zorder=0)
-    axes.set_yticks(range(len(places)), [f"{op}: {name}" for op, name in places], fontsize=9)
-    axes.set_ylim(len(places) - 0.4, -0.6)
-    axes.margins(x=0.25)
-    axes.set_xlabel("Speed over the fastest peer (1 = level)")
-    axes.set_title(f"attn_dispatch on {results.device}")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    panels: dict[str, list[Row]] = {}
+    for row in sorted(rows, key=lambda row: row.mode == TRAIN):
+        panels.setdefault("Forward + backward" if row.mode == TRAIN else "Forward", []).append(row)
+
+    figure = Figure(figsize=(10.5, 1.2 + 0.21 * len(places)), layout="constrained")
+    [columns] = figure.subplots(1, len(panels), sharey=True, squeeze=False)
+    for axes, (title, shown) in zip(columns, panels.items(), strict=True):
+        _panel(axes, results, shown, places)
+        axes.set_title(title, fontsize=10)
+    columns[0].set_yticks(range(len(places)), [f"{op}: {name}" for op, name in places], fontsize=8)
+    columns[0].set_ylim(len(places) - 0.4, -0.6)
+    figure.suptitle(f"Speed of attn_dispatch over the fastest peer, on {results.device}")
     return figure
 
 

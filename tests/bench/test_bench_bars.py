@@ -1,0 +1,117 @@
+"""The arithmetic of the bars, the results file, and the page that is generated from it."""
+
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+from attn_dispatch.bench import results, workloads
+from attn_dispatch.bench.bars import BARS, Bar, judge
+from attn_dispatch.bench.peers import PEERS
+from attn_dispatch.bench.results import Results, Row, Run
+
+
+@pytest.fixture(scope="module")
+def report():
+    path = Path(__file__).parents[2] / "benchmarks" / "report.py"
+    spec = importlib.util.spec_from_file_location("report", path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def row(contender, ms=None, workload="n512", **fields):
+    return Row("floyd", workload, "train", contender, ms=ms, **fields)
+
+
+def made_up(*rows, device="Card"):
+    run = Run("attn-dispatch bench", "2030-01-01", {"torch": "9"}, ["triton", "sm90"])
+    return Results("cuda", device, [run], list(rows))
+
+
+def bar(measure, limit, rivals=("a", "b"), subject="triton", **fields):
+    return Bar("floyd", "n512", "train", subject, measure, limit, rivals, **fields)
+
+
+MEASURED = made_up(
+    row("triton", 2.0, peak_bytes=100, flops=8 * 10**11),
+    row("triton", 1.6, workload="half"),
+    row("auto", chose="triton"),
+    row("a", 6.0, peak_bytes=800),
+    row("b", 3.0, peak_bytes=400),
+    row("broken", status="failed", reason="it crashed"),
+)
+
+
+@pytest.mark.parametrize(
+    ("given", "value", "holds"),
+    [
+        (bar("speed", 1.5), 1.5, True),
+        (bar("speed", 1.501), 1.5, False),
+        (bar("speed", 1.5, subject="auto"), 1.5, True),
+        (bar("memory", 0.25), 0.25, True),
+        (bar("memory", 0.1, ("a",)), 0.125, False),
+        (bar("time", 1.15, (), baseline="half"), 1.25, False),
+        (bar("added", 15, ("b",)), -1000, True),
+        (bar("rate", 630, ()), 400, False),
+        (bar("speed", 2, ("a", "broken")), 3, None),
+        (bar("speed", 4, ("a", "broken")), 3, False),
+        (bar("speed", 1, ("broken",)), None, None),
+        (bar("speed", 1, subject="sm90"), None, None),
+        (bar("speed", 1, subject="broken"), None, False),
+    ],
+)
+def test_verdicts(given, value, holds):
+    verdict = judge(given, MEASURED)
+    assert (verdict.value, verdict.holds) == (pytest.approx(value), holds)
+
+
+@pytest.mark.parametrize(("no_op_ms", "holds"), [(1.55, True), (1.53, False)])
+def test_a_step_close_to_doing_nothing_holds(no_op_ms, holds):
+    assert judge(bar("speed", 2), made_up(*MEASURED.rows, row("no-op", no_op_ms))).holds is holds
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_every_bar_names_rows_that_a_full_run_measures(device):
+    known = {(w.op, w.name): w for w in workloads.WORKLOADS[device]}
+    assert len(known) == len(workloads.WORKLOADS[device])
+    for given in BARS[device]:
+        workload = known[given.op, given.workload]
+        assert given.mode in workload.modes
+        assert given.mode in known[given.op, given.baseline or given.workload].modes
+        assert set(given.rivals) <= {*workload.peers, *workloads.YARDSTICKS, "triton", "sm90"}
+    for workload in known.values():
+        workload.shape.spec.normalize(**workload.shape.inputs("meta"))
+        for name in set(workload.peers) - {workloads.NO_OP}:
+            assert device in PEERS[workload.op, name].devices
+
+
+def test_a_file_keeps_everything_and_another_version_is_refused(tmp_path):
+    MEASURED.save(path := tmp_path / "results.json")
+    assert results.load(path) == MEASURED
+    path.write_text(path.read_text().replace('"version": 1', '"version": 2'))
+    with pytest.raises(ValueError, match="version 2; expected 1"):
+        results.load(path)
+
+
+def test_a_later_run_replaces_rows_and_is_marked():
+    merged = results.merge([MEASURED, made_up(row("triton", 1.0))])
+    verdict = judge(bar("speed", 2), merged)
+    assert (len(merged.rows), verdict.value, verdict.note) == (6, 3.0, "from two runs")
+    with pytest.raises(ValueError, match="from Card and from Other"):
+        results.merge([MEASURED, made_up(device="Other")])
+
+
+def test_the_page_shows_losses_misses_and_failures(report):
+    failed = row("floydnet-compiled", status="failed", reason="no compiler")
+    ours = row("triton", 4.0, peak_bytes=2**30), row("auto", chose="triton")
+    page = report.render([made_up(*ours, row("floydnet", 3.0, peak_bytes=2**33), failed)])
+    assert "| floyd | n512 | train | triton | floydnet | 0.750x |" in page
+    assert "| ≥ 1.4x | 0.750x | MISSED (floydnet-compiled failed) |" in page
+    assert "| memory over floydnet | ≤ 0.25x | 0.125x | holds |" in page
+    assert "| floydnet-compiled | failed: no compiler | n512 train |" in page
+
+
+def test_the_published_page_matches_the_published_results(report):
+    expected = report.render(report.load_devices(report.RESULTS))
+    assert report.PAGE.read_text(encoding="utf-8") == expected, "run: python benchmarks/report.py"
+    assert report.CHART.is_file()
