@@ -3,6 +3,8 @@
 Each gradient row has one writer, so there are no atomics and the result is deterministic.
 """
 
+# mypy: allow-untyped-defs
+
 from __future__ import annotations
 
 import triton
@@ -70,6 +72,7 @@ def _walk(
     for step in range(steps):
         visit = S.visit(S, walk, cursor, step)
         cursor = visit.cursor
+        bias = None if S.bias is None else S.bias(S, walk, step)
         score_side = fetch(planes[0], descriptors[0], visit)
         value_side = fetch(planes[1], descriptors[1], visit)
         scores = tl.dot(owned[0], score_side.T, input_precision=PRECISION)
@@ -79,7 +82,7 @@ def _walk(
             lse, delta = statistics[0][:, None], statistics[1][:, None]
         scores *= factor
         if S.bias is not None:
-            scores += S.bias(S, walk, step)
+            scores += bias
         scores -= lse
         if S.bias is None and not S.transposed:
             scores = masked(scores, visit)
@@ -92,9 +95,10 @@ def _walk(
         grad_scores = (weights * (grad_weights - delta)).to(score_side.dtype)
         score_sum = tl.dot(grad_scores, score_side, score_sum, input_precision=PRECISION)
     sums = (score_sum, value_sum)
-    if S.then is not None:
+    THEN: tl.constexpr = S.then
+    if THEN is not None:
         sums = _walk(
-            tl.constexpr(S.then),
+            THEN,
             geometry,
             tables,
             place,

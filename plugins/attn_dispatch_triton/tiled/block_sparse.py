@@ -5,6 +5,8 @@ block's number of valid tokens, the entries, and one spare place for the read-ah
 tile's index and its number of valid tokens; tiles without any are left out.
 """
 
+# mypy: allow-untyped-defs
+
 from __future__ import annotations
 
 from collections.abc import Mapping

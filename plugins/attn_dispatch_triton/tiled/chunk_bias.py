@@ -1,9 +1,11 @@
 """The table from which sliding_chunk_2d's main loops gather biases.
 
 A head's biases, as fp32 in base-2 units, are `rel_bias` flattened, `global_bias` backwards, and
-zeros. Each int64 cell of the table holds one of them and the next. Mode "exact" is the same table
-with -inf outside the window.
+zeros. Each int64 cell of the table holds one of them and the next; cell -1 holds the first as its
+next. Mode "exact" is the same table with -inf outside the window.
 """
+
+# mypy: allow-untyped-defs
 
 from __future__ import annotations
 
@@ -27,7 +29,7 @@ CELLS_PER_PROGRAM = 256
 def _bias_bits(rel_bias, global_bias, strides, head, cell, window, num_global, exact):
     span = 4 * window - 1
     x, y = (cell // span).to(tl.int64), (cell % span).to(tl.int64)
-    is_relative = cell < span * span
+    is_relative = (cell >= 0) & (cell < span * span)
     bias = tl.zeros(cell.shape, tl.float32)
     if rel_bias is not None:
         head_stride, x_stride, y_stride = revealed(strides[0])
@@ -37,7 +39,8 @@ def _bias_bits(rel_bias, global_bias, strides, head, cell, window, num_global, e
         head_stride, token_stride = revealed(strides[1])
         token = (span * span + num_global - 1 - cell).to(tl.int64)
         offset = head * head_stride + token * token_stride
-        bias += tl.load(global_bias + offset, ~is_relative & (token >= 0), other=0.0).to(tl.float32)
+        is_global = (token >= 0) & (token < num_global)
+        bias += tl.load(global_bias + offset, is_global, other=0.0).to(tl.float32)
     bias = tl.where((bias < LOWEST_BIAS) & (bias != float("-inf")), LOWEST_BIAS, bias)
     far = (tl.minimum(x, y) < window - 1) | (tl.maximum(x, y) >= 3 * window)
     bias = tl.where((exact != 0) & far & is_relative, float("-inf"), bias * LOG2_E)
@@ -49,11 +52,11 @@ def fill_table(rel_bias, global_bias, table, strides, sizes, BLOCK: tl.constexpr
     window, num_global, exact, margin, cells = revealed(sizes)
     programs = tl.cdiv(cells, BLOCK)
     head = (tl.program_id(0) // programs).to(tl.int64)
-    cell = tl.program_id(0) % programs * BLOCK + tl.arange(0, BLOCK)
+    cell = tl.program_id(0) % programs * BLOCK + tl.arange(0, BLOCK) - 1
     low = _bias_bits(rel_bias, global_bias, strides, head, cell, window, num_global, exact)
     high = _bias_bits(rel_bias, global_bias, strides, head, cell + 1, window, num_global, exact)
     pair = (low | (high << 32)).to(tl.int64, bitcast=True)
-    tl.store(table + margin + head * cells + cell, pair, cell < cells)
+    tl.store(table + margin + head * cells + cell, pair, cell < cells - 1)
 
 
 @triton.jit
@@ -84,7 +87,7 @@ def needs_table(args: SlidingChunk2dArgs) -> bool:
 
 
 def table_stride(args: SlidingChunk2dArgs) -> int:
-    return (4 * args.window - 1) ** 2 + args.num_global + 1
+    return (4 * args.window - 1) ** 2 + args.num_global + 2
 
 
 def margin(args: SlidingChunk2dArgs) -> int:

@@ -1,5 +1,7 @@
 """The gradients of sliding_chunk_2d's biases: two more launches, without atomics."""
 
+# mypy: allow-untyped-defs
+
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
@@ -12,7 +14,7 @@ from attn_dispatch.plugin import Problem, SlidingChunk2dArgs
 from attn_dispatch_triton.launch import Launch
 from attn_dispatch_triton.limits import dot_precision
 from attn_dispatch_triton.tiled.backward import statistics_of
-from attn_dispatch_triton.tiled.chunk_bias import bias_strides, half_of, margin
+from attn_dispatch_triton.tiled.chunk_bias import bias_strides, half_of, margin, table_stride
 from attn_dispatch_triton.tiled.driver import layout_arguments, width
 from attn_dispatch_triton.tiled.schedule import hidden, revealed
 from attn_dispatch_triton.tiled.tiles import LOG2_E, channels_of, load_rows, plane_of
@@ -54,7 +56,7 @@ def sum_score_gradients(
     chunk. `sums` is `[H, splits, rows, slots]`.
     """
     heads, group, width, splits, share, slots, area, images = revealed(sizes)
-    nx, ny, w, cyclic, num_global, margin = revealed(geometry)
+    nx, ny, w, cyclic, num_global, margin, table_stride = revealed(geometry)
     slot_tiles, row_tiles = tl.cdiv(slots, STEP), tl.cdiv(w * w, ROWS)
     program = tl.program_id(0)
     slot = program % slot_tiles * STEP + tl.arange(0, STEP)
@@ -72,7 +74,7 @@ def sum_score_gradients(
     span = 4 * w - 1
     cell = (row_x * span + row_y)[:, None] - (slot_x * span + slot_y)[None, :] + span * span // 2
     cell = tl.where(is_global[None, :], span * span + num_global - 1 - (slot[None, :] - area), cell)
-    table += margin + head.to(tl.int64) * (span * span + num_global + 1)
+    table += margin + head.to(tl.int64) * table_stride
     bias = half_of(tl.load(table + cell, wanted, other=0), 0)
 
     tokens, chunks_y = num_global + nx * ny, tl.cdiv(ny, w)
@@ -169,7 +171,9 @@ def _gradient_launches(
         (tiles * splits,),
         **layout_arguments(problem, inputs),
         sizes=hidden((heads, group, width(problem), splits, share, slots, area, batch)),
-        geometry=hidden((nx, ny, w, args.mode == "cyclic", args.num_global, margin(args))),
+        geometry=hidden(
+            (nx, ny, w, args.mode == "cyclic", args.num_global, margin(args), table_stride(args))
+        ),
         scale=args.scale,
         ROWS=tiling.rows,
         STEP=tiling.step,

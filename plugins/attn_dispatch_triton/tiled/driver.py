@@ -96,7 +96,7 @@ def _descriptor_layout(tensor: Tensor, view: TokenView) -> tuple[list[int], ...]
 
 class _Prepared(NamedTuple):
     launch: Launch
-    layouts: tuple[tuple[list[int], ...], ...]  # for the two visited tensors, or empty
+    layouts: list[tuple[list[int], ...]]  # for the two visited tensors, or empty
 
     def descriptors(self, *visited: Tensor) -> list[Any]:
         if not self.layouts:
@@ -114,6 +114,7 @@ def _prepare(
     *flags: bool,
     **constants: bool,
 ) -> _Prepared:
+    """The cached launch of a main loop. `flags` are run-time values that follow its sizes."""
     precision = dot_precision(problem)
     key = (kernel.fn, precision, *flags, *[tensor.stride() for tensor in strided])
     if key not in problem.memo:
@@ -133,8 +134,10 @@ def _prepare(
             **constants,
             **work.tiling.options,
         )
-        layouts = [_descriptor_layout(t, work.view) for t in visited] if work.view else [None]
-        problem.memo[key] = _Prepared(launch, () if None in layouts else tuple(layouts))
+        layouts = [
+            found for t in visited if work.view and (found := _descriptor_layout(t, work.view))
+        ]
+        problem.memo[key] = _Prepared(launch, layouts if len(layouts) == len(visited) else [])
     prepared: _Prepared = problem.memo[key]
     return prepared
 

@@ -1,5 +1,7 @@
 """The forward main loop: flash attention over the key tiles that a schedule names."""
 
+# mypy: allow-untyped-defs
+
 from __future__ import annotations
 
 import triton
@@ -42,6 +44,8 @@ def _attend(
     for step in range(steps):
         visit = S.visit(S, walk, cursor, step)
         cursor = visit.cursor
+        # Ahead of the product, which hides the time that its loads take.
+        bias = None if S.bias is None else S.bias(S, walk, step)
         k_tile = fetch(planes[0], descriptors[0], visit)
         scores = tl.dot(q_tile, k_tile.T, input_precision=PRECISION)
         if POSITIVE and S.bias is None:
@@ -51,7 +55,7 @@ def _attend(
             weights = tl.exp2(scores * factor - new_peak[:, None])
         else:
             scores *= factor
-            scores = masked(scores, visit) if S.bias is None else scores + S.bias(S, walk, step)
+            scores = masked(scores, visit) if S.bias is None else scores + bias
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             weights = tl.exp2(scores - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
@@ -62,9 +66,10 @@ def _attend(
             weights.to(v_tile.dtype), v_tile, weighted * decay[:, None], input_precision=PRECISION
         )
     state = (peak, total, weighted)
-    if S.then is not None:
+    THEN: tl.constexpr = S.then
+    if THEN is not None:
         state = _attend(
-            tl.constexpr(S.then),
+            THEN,
             geometry,
             tables,
             place,

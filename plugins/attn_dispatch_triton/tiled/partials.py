@@ -1,5 +1,7 @@
 """Combines the partial results of tokens whose walk is shared among several programs."""
 
+# mypy: allow-untyped-defs
+
 from __future__ import annotations
 
 import triton

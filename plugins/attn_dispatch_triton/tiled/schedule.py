@@ -4,6 +4,8 @@ A program owns a tile of queries and visits keys. In the pass for the gradients 
 the other way round, and the schedule is *transposed*.
 """
 
+# mypy: allow-untyped-defs
+
 from __future__ import annotations
 
 import dataclasses

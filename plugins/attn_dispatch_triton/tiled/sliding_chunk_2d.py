@@ -4,6 +4,8 @@ The global tokens fill the slots that follow the rectangle. Their own walk, over
 is cut into parts that run side by side.
 """
 
+# mypy: allow-untyped-defs
+
 from __future__ import annotations
 
 from collections.abc import Mapping
@@ -20,6 +22,7 @@ from attn_dispatch_triton.tiled.partials import MOST_PARTS
 from attn_dispatch_triton.tiled.schedule import Rows, Visit, revealed, schedule_for
 from attn_dispatch_triton.tiled.tiling import Stage, choose_tiling
 
+NO_BIAS = tl.constexpr(0)
 NEVER = tl.constexpr(2**31 - 1)
 # A part of a global token's walk has about this many tokens: a few chunks' worth of work.
 PART_TOKENS = 1024
@@ -62,7 +65,7 @@ class Rectangle(NamedTuple):
     reciprocal: Any  # of the width, in 32 fractional bits, rounded down
     grid: Any
     wrap: Any  # the first row and column that wrap around
-    bias: Any
+    bias: Any  # what `_bias` needs, if the schedule has one
 
 
 @triton.jit
@@ -133,7 +136,7 @@ def _start(S: tl.constexpr, geometry, tables, batch, head, tile):
     reciprocal = tl.where(is_global, 0, tl.full((), 2**32 - 1, tl.uint32) // width.to(tl.uint32))
     wrap = (grid.nx - x, tl.where(is_global, NEVER, grid.ny - y))
 
-    bias = 0
+    bias = NO_BIAS
     if S.bias is not None:
         span = 4 * grid.window - 1
         table = tables[0] + grid.margin + head.to(tl.int64) * grid.table_stride

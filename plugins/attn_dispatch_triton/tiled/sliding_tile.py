@@ -4,6 +4,8 @@ In raster order the array is the canvas. In tile order it is `[tiles, tiles, til
 tiles of `(1, 1, volume)`, so the same code serves both. The text is a second walk.
 """
 
+# mypy: allow-untyped-defs
+
 from __future__ import annotations
 
 import itertools

@@ -1,5 +1,7 @@
 """Device functions that move tiles of tokens and turn their products into scores."""
 
+# mypy: allow-untyped-defs
+
 from __future__ import annotations
 
 from typing import Any, NamedTuple

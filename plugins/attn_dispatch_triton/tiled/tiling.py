@@ -38,16 +38,18 @@ _HALF = {
     32: (Tiling(64, 64, 4, 2, 96), Tiling(64, 64, 4, 3, 128), Tiling(64, 32, 4, 3, 128)),
     64: (Tiling(64, 64, 4, 3, 128), Tiling(64, 64, 4, 2, 128), Tiling(64, 64, 4, 3)),
     128: (Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2)),
-    256: (Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 8, 2)),
+    256: (Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 64, 8, 2)),
 }
 # A bias tile takes as many registers as the scores.
 _HALF_BIASED = {
     32: (Tiling(64, 32, 4, 3, 80), Tiling(64, 32, 4, 3, 96), Tiling(64, 32, 4, 3, 128)),
     64: (Tiling(64, 32, 4, 3, 128), Tiling(64, 32, 4, 3, 128), Tiling(64, 32, 4, 3, 168)),
 }
-# Where 128 tokens walk together, which halves the traffic from L2.
+# Where 128 tokens walk together.
 _HALF_WIDE = {
-    128: (Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
+    64: (Tiling(64, 128, 4, 2, 168), *_HALF[64][1:]),
+    128: (Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 4), Tiling(128, 64, 8, 3)),
+    256: (Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 3), Tiling(64, 64, 8, 2)),
 }
 _SINGLE = {
     32: (Tiling(64, 32, 4, 2),) * 3,
@@ -55,7 +57,6 @@ _SINGLE = {
     128: (Tiling(32, 16, 4, 2),) * 3,
     256: (Tiling(16, 16, 4, 2),) * 3,
 }
-OVERRIDE: dict = {}
 
 
 def padded_head_size(head_size: int) -> int:
@@ -76,7 +77,7 @@ def _fastest(problem: Problem, stage: Stage, span: int, biased: bool) -> Tiling:
     elif span % 128 == 0 and size in _HALF_WIDE:
         tiling = _HALF_WIDE[size][stage]
         # The addresses of a longer step would spill.
-        tiling = tiling if descriptors else tiling._replace(step=64)
+        tiling = tiling if descriptors else tiling._replace(step=min(tiling.step, 64))
     else:
         tiling = _HALF[size][stage]
     return tiling._replace(descriptors=descriptors, registers=tiling.registers if hopper else None)
@@ -93,8 +94,6 @@ def _shared_bytes(problem: Problem, stage: Stage, tiling: Tiling) -> int:
 
 def choose_tiling(problem: Problem, stage: Stage, span: int = 1, *, biased: bool = False) -> Tiling:
     """`span` is the size of the regular blocks whose tokens walk together, if there are any."""
-    if stage in OVERRIDE:
-        return OVERRIDE[stage]
     tiling = _fastest(problem, stage, span, biased)
     while 0 < problem.device.shared_memory < _shared_bytes(problem, stage, tiling):
         if tiling.stages > 2:

@@ -1,0 +1,93 @@
+"""The tiled kernels compile for each card, fit it, and are not compiled again for new sizes."""
+
+import math
+
+import aot
+import pytest
+import torch
+
+
+def empty(*shape, dtype):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
+
+
+def qkv(tokens, size, dtype, batch=1, heads=2, kv_heads=2):
+    return [empty(batch, count, tokens, size, dtype=dtype) for count in (heads, kv_heads, kv_heads)]
+
+
+def blocks(tokens=640, block_size=64, **shape):
+    count = -(-tokens // block_size)
+    options = {"block_size": block_size, "kv_block_sizes": torch.ones(count, dtype=torch.int32)}
+    mask = torch.ones(1, count, count, dtype=torch.bool)
+    return "block_sparse", [*qkv(tokens, 128, torch.bfloat16, **shape), mask], options
+
+
+def tiles(canvas=(12, 16, 24), window=(1, 1, 3), text=0, **shape):
+    options = {"canvas": canvas, "tile": (6, 8, 8), "window": window, "order": "raster"}
+    return "sliding_tile", qkv(math.prod(canvas) + text, 128, torch.bfloat16, **shape), options
+
+
+def chunks(size=32, dtype=torch.float16, grid=(28, 28), window=7, num_global=1, mode="chunk"):
+    options = {"grid": grid, "window": window, "num_global": num_global, "mode": mode}
+    options["rel_bias"] = empty(2, 4 * window - 1, 4 * window - 1, dtype=torch.float32)
+    options["global_bias"] = empty(2, num_global, dtype=torch.float32)
+    return "sliding_chunk_2d", qkv(num_global + math.prod(grid), size, dtype), options
+
+
+def compiled(architecture, call):
+    op, tensors, options = call
+    return aot.compile_call(architecture, op, *tensors, **options)
+
+
+def main_loops(kernels):
+    loops = [kernel for kernel in kernels if kernel.name.startswith("tiled_")]
+    assert len(loops) == 3
+    return loops
+
+
+CALLS = {
+    "block_sparse": blocks(),
+    "sliding_tile": tiles(),
+    "sliding_chunk_2d": chunks(),
+    "widest": chunks(256, torch.bfloat16),
+    "widest fp32": chunks(256, torch.float32),
+}
+TARGETS = [(name, card) for name in CALLS for card in ("sm_80", "sm_90", "gfx942")]
+
+
+@pytest.mark.parametrize(("name", "architecture"), [*TARGETS, ("widest fp32", "sm_86")])
+def test_kernels_fit_the_card(name, architecture):
+    kernels = compiled(architecture, CALLS[name])
+    assert max(kernel.shared for kernel in kernels) <= aot.DEVICES[architecture].shared_memory
+    main_loops(kernels)
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "instructions"),
+    [
+        ("block_sparse", "sm_90", ("wgmma", "cp.async.bulk.tensor")),
+        ("sliding_tile", "sm_90", ("wgmma", "cp.async.bulk.tensor")),
+        ("sliding_chunk_2d", "sm_90", ("wgmma", "cp.async.cg")),
+        ("block_sparse", "sm_80", ("mma.sync", "cp.async.cg")),
+        ("sliding_tile", "sm_80", ("mma.sync", "cp.async.cg")),
+    ],
+)
+def test_main_loops_use_tensor_cores_and_asynchronous_loads(name, architecture, instructions):
+    for kernel in main_loops(compiled(architecture, CALLS[name])):
+        for instruction in instructions:
+            assert instruction in kernel.assembly, kernel
+
+
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        ("block_sparse", blocks(1, batch=3, heads=16, kv_heads=1)),
+        ("block_sparse", blocks(1025, heads=1, kv_heads=1)),
+        ("sliding_tile", tiles((7, 17, 32), [(1, 3, 1), (2, 1, 4)], text=16, batch=2)),
+        ("sliding_chunk_2d", chunks(grid=(32, 24), window=8, num_global=16, mode="cyclic")),
+        ("sliding_chunk_2d", chunks(24, grid=(1, 5), window=1, mode="exact")),
+    ],
+)
+def test_new_sizes_windows_and_modes_compile_nothing(name, other):
+    first, second = ({k.hash for k in compiled("sm_90", call)} for call in (CALLS[name], other))
+    assert first == second
