@@ -86,7 +86,15 @@ def forward(problem: Problem, args: FloydArgs, result: Result) -> None:
             result.row_max[block] = peak
         if (factor := part.dropout_factor()) is not None:
             weights *= factor
-        result.out[block] = _both_terms(weights, part.v_ij, part.v_jk).div_(divisor)
+        torch.div(_both_terms(weights, part.v_ij, part.v_jk), divisor, out=result.out[block])
+
+
+def _add(total: Tensor, term: Tensor, first: bool) -> None:
+    """The first term is copied, which saves clearing the total."""
+    if first:
+        total.copy_(term)
+    else:
+        total.add_(term)
 
 
 def backward(
@@ -98,11 +106,14 @@ def backward(
 ) -> None:
     dtype = result.lse.dtype
     totals = {
-        name: grad.zero_() if grad.dtype == dtype else torch.zeros_like(grad, dtype=dtype)
+        name: grad if grad.dtype == dtype else torch.empty_like(grad, dtype=dtype)
         for name, grad in grads.items()
         if name != "q"
     }
+    if "bias" in totals:
+        totals["bias"].zero_()
     for block in _blocks(args):
+        first_rows, first_columns = (axis.start == 0 for axis in block[2:])
         part = _Block(args, block, dtype)
         grad_out = upstream.out[block].to(dtype).contiguous()
         weights = kept = weights_(part.scores(), result.lse[block])
@@ -118,10 +129,10 @@ def backward(
             grad_bias += grad_scores.sum_to_size(grad_bias.shape)
         if args.softcap is not None:
             grad_scores *= part.tanh.square_().neg_().add_(1)
-        grads["q"][block] = _both_terms(grad_scores, part.k_ij, part.k_jk).mul_(args.scale)
+        torch.mul(_both_terms(grad_scores, part.k_ij, part.k_jk), args.scale, out=grads["q"][block])
         for kind, per_pivot, per_pair in (("k", grad_scores, part.q), ("v", kept, grad_out)):
-            part.ij(totals[f"{kind}_ij"]).add_(per_pivot.mT @ per_pair)
+            _add(part.ij(totals[f"{kind}_ij"]), per_pivot.mT @ per_pair, first_columns)
             by_column = per_pivot.transpose(2, 3).mT @ per_pair.transpose(2, 3)
-            part.jk(totals[f"{kind}_jk"]).add_(by_column)
+            _add(part.jk(totals[f"{kind}_jk"]), by_column, first_rows)
     for name, total in totals.items():
         grads[name].copy_(total)

@@ -11,20 +11,17 @@ def max_scores(device: torch.device) -> int:
     return 1 << 20 if device.type == "cpu" else 1 << 25
 
 
-def finite(statistic: Tensor) -> Tensor:
-    """A row's maximum or LSE, with 0 for an empty row so that subtracting it gives no NaN."""
-    return statistic.masked_fill(statistic == -math.inf, 0)
+def weights_(scores: Tensor, shift: Tensor) -> Tensor:
+    """`exp(scores - shift)` for a shift per row, and 0 in an empty row, whose shift is `-inf`."""
+    scores -= shift.masked_fill(shift == -math.inf, 0)[..., None]
+    return scores.mul_(math.log2(math.e)).exp2_()  # On a CPU, up to twice as fast as exp.
 
 
 def exponentiate_(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Turn scores into weights that are not yet normalised; return divisor, LSE and maximum."""
     peak = scores.amax(-1)
-    total = scores.sub_(finite(peak)[..., None]).exp_().sum(-1)
+    total = weights_(scores, peak).sum(-1)
     return total.masked_fill(total == 0, 1)[..., None], peak + total.log(), peak
-
-
-def weights_(scores: Tensor, lse: Tensor) -> Tensor:
-    return scores.sub_(finite(lse)[..., None]).exp_()
 
 
 def row_means(out: Tensor, grad_out: Tensor, grad_lse: Tensor | None) -> Tensor:
