@@ -84,14 +84,14 @@ def _run(plan: Plan, values: tuple[Any, ...]) -> Any:
 def _new_call(
     key: Hashable | None, op: str, args: tuple[Any, ...], kwargs: Mapping[str, Any], backend: Any
 ) -> Any:
-    spec = _registry.op_spec(op)
-    named = _binding.bind(spec, args, kwargs)
-    tensors = [value for value in named.values() if isinstance(value, Tensor)]
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     _refuse_transforms(tensors)
     if _any_dtensor(tensors):
         from attn_dispatch.distributed._dtensor import call_sharded
 
-        return call_sharded(spec, named, backend)
+        return call_sharded(op, args, kwargs, backend)
+    spec = _registry.op_spec(op)
+    named = _binding.bind(spec, args, kwargs)
     if key is None or torch.jit.is_tracing() or any(type(t) not in _PLAIN_TENSORS for t in tensors):
         return _opaque.call(op, args, kwargs, backend)
     cast = _binding.autocast(spec.names("value"), named)

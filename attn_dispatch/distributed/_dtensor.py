@@ -1,6 +1,6 @@
 """Runs a call that holds DTensors: takes each rank's pieces, attends, and wraps the results."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from attn_dispatch import _binding
+from attn_dispatch import _binding, _registry
 from attn_dispatch._dispatch import call
 from attn_dispatch._tensors import dense_strides
 from attn_dispatch.distributed import _cache, _floyd, _heads
@@ -16,20 +16,21 @@ from attn_dispatch.distributed._agreement import Agreement
 from attn_dispatch.distributed._axes import MERGED
 from attn_dispatch.distributed._layout import Layout, find_layout
 from attn_dispatch.distributed._ranges import regular_runs, take
-from attn_dispatch.ops.spec import OpSpec
 
 
-def call_sharded(spec: OpSpec[Any], named: Mapping[str, Any], backend: Any) -> Any:
+def call_sharded(op: str, args: Sequence[Any], kwargs: Mapping[str, Any], backend: Any) -> Any:
     """What `call` returns for the whole tensors, as DTensors."""
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         raise NotImplementedError(
-            f"{spec.name}: a call on DTensors cannot be exported or traced. Call it on each "
+            f"{op}: a call on DTensors cannot be exported or traced. Call it on each "
             "rank's `.to_local()`."
         )
-    first = next(value for value in named.values() if isinstance(value, DTensor))
+    first = next(value for value in (*args, *kwargs.values()) if isinstance(value, DTensor))
     mesh = first.device_mesh
-    agreement = Agreement(spec.name, mesh, first.device)
+    agreement = Agreement(op, mesh, first.device)
     with agreement.sharing_failure():
+        spec = _registry.op_spec(op)
+        named = _binding.bind(spec, args, kwargs)
         layout = find_layout(spec, named, mesh)
     if layout.moves_inputs:
         agreement.confirm(layout.description)

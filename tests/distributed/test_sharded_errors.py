@@ -95,6 +95,7 @@ def one_rank_differs(split):
     for changes, match in (
         ({"scale": "large"}, f"^{where}{op}: `scale` is 'large'"),
         ({"q": named["q"].float()}, f"^{where}{op}: `k.*` has dtype"),
+        ({"scael": 1.0}, f"^{where}{op}: unknown option `scael`"),
         ({"backend": "nowhere"}, "unknown backend 'nowhere'"),
         ({"scale": 0.25}, f"`scale` is 0.5 on rank 0, but 0.25 on rank {last}"),
         ({"return_lse": True}, "`return_lse` is False on rank 0, but True"),
