@@ -8,7 +8,9 @@ from attn_dispatch.plugin import Backend, BackendUnavailable, hookimpl
 from attn_dispatch_triton import floyd, split_k, tiled
 from attn_dispatch_triton.limits import TRITON_VERSIONS
 
-_FIX = f"install a GPU build of torch, which brings Triton, or: pip install 'triton{TRITON_VERSIONS}'"
+_FIX = (
+    f"install a GPU build of torch, which brings Triton, or: pip install 'triton{TRITON_VERSIONS}'"
+)
 KERNELS = (*floyd.KERNELS, *split_k.KERNELS, *tiled.KERNELS)
 
 

@@ -37,14 +37,19 @@ class Launch:
         self.grid = (*grid, 1, 1)[:3]
         self.fixed = fixed
         self._trailing = tuple(fixed[name] for name in kernel.arg_names if name in fixed)
-        self._direct: Callable[..., None] | None = None
+        self._direct: Callable[[list[Any]], None] | None = None
 
     def __call__(self, *tensors: Any) -> None:
-        addresses = [t.data_ptr() if isinstance(t, Tensor) else t for t in tensors]
+        addresses, bits = [], 0
+        for argument in tensors:
+            if isinstance(argument, Tensor):
+                argument = argument.data_ptr()
+                bits |= argument
+            addresses.append(argument)
         # Only the kernel that was specialised for aligned pointers is kept.
-        all_aligned = not any(a % VECTOR_BYTES for a in addresses if type(a) is int)
+        all_aligned = bits % VECTOR_BYTES == 0
         if all_aligned and self._direct is not None:
-            self._direct(*addresses, *self._trailing)
+            self._direct(addresses)
             return
         if len(tensors) + len(self._trailing) != len(self.kernel.arg_names):
             unfixed = [name for name in self.kernel.arg_names if name not in self.fixed]
@@ -52,7 +57,19 @@ class Launch:
         with _jit_lock:
             compiled = self.kernel[self.grid](*tensors, **self.fixed)
         if all_aligned and compiled is not None:  # the interpreter compiles nothing
-            self._direct = compiled[self.grid]
+            self._direct = self._bind(compiled)
+
+    def _bind(self, compiled: Any) -> Callable[[list[Any]], None]:
+        """`compiled[grid]`, less the look-ups and profiler hooks that are a third of its time."""
+        from triton.runtime import driver
+
+        device, current_stream = (
+            driver.active.get_current_device(),
+            driver.active.get_current_stream,
+        )
+        run, grid, trailing = compiled.run, self.grid, self._trailing
+        handles = (compiled.function, compiled.packed_metadata, None, None, None)
+        return lambda addresses: run(*grid, current_stream(device), *handles, *addresses, *trailing)
 
 
 def row_alignment(head_size: int, dtype: torch.dtype) -> int:

@@ -49,7 +49,9 @@ class Compiled(NamedTuple):
     """Equal for launches that share one compilation."""
 
     def __repr__(self):
-        return f"{self.name}(shared={self.shared}, registers={self.registers}, spills={self.spills})"
+        return (
+            f"{self.name}(shared={self.shared}, registers={self.registers}, spills={self.spills})"
+        )
 
 
 def compile_call(architecture, op, *tensors, **options):

@@ -42,7 +42,7 @@ def meta_problem(b, h, i, k, j):
 )
 def test_pieces_tile_the_scores_within_the_budget(sizes, axis):
     problem = meta_problem(*sizes)
-    parts = pieces.pieces(problem, axis, 4)
+    parts = pieces.pieces(problem, axis, 4, 4)
     b, h, i, k, j = sizes
     spans = [sorted(set(along), key=min) for along in zip(*parts, strict=True)]
     for along, size in zip(spans, (b, h, i, j), strict=True):
@@ -57,7 +57,7 @@ def test_pieces_tile_the_scores_within_the_budget(sizes, axis):
     [
         ((3, 2, 2, 2, 5), 1024, "float16", "backward", (2, 1, 1, 1)),
         ((2, 3, 2, 2, 5), 512, "float16", "backward", (2, 2, 1, 1)),
-        ((1, 1, 67, 2, 9), 0, "float16", "forward", (1, 1, 2, 1)),
+        ((1, 1, 65, 1, 9), 0, "float16", "forward", (1, 1, 2, 1)),
         ((1, 2, 2, 3, 131), 0, "float16", "backward", (1, 2, 1, 3)),
         ((1, 1, 2, 3, 70), 0, "float32", "backward", (1, 1, 1, 2)),
     ],
@@ -66,13 +66,15 @@ def test_pieces_tile_the_scores_within_the_budget(sizes, axis):
 def test_a_call_in_pieces_conforms(monkeypatch, sizes, scores, dtype, direction, counts):
     b, h, i, k, j = sizes
     bytes_per_score = getattr(torch, dtype).itemsize * (2 if direction == "backward" else 1)
-    monkeypatch.setattr(pieces, "BUDGET_IN_INPUTS", 0)
+    monkeypatch.setattr(f"attn_dispatch_triton.floyd.{direction}.BUDGET_IN_INPUTS", 0)
     monkeypatch.setattr(pieces, "SMALLEST_BUDGET", scores * bytes_per_score)
     seen = set()
-    cut_args = pieces.Piece.cut_args
-    monkeypatch.setattr(
-        pieces.Piece, "cut_args", lambda piece, args: seen.add(piece) or cut_args(piece, args)
-    )
+
+    def noting_pieces(*args):
+        seen.update(parts := pieces.pieces(*args))
+        return parts
+
+    monkeypatch.setattr(f"attn_dispatch_triton.floyd.{direction}.pieces", noting_pieces)
 
     def build(make: Maker):
         terms = {"mask": make.chance(b, 1, i, 1, j, p=0.8), "bias": make.randn(h, i, k, j)}

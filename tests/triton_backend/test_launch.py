@@ -2,6 +2,8 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -36,24 +38,38 @@ class Recorder:
 
     arg_names = ("first", "second", "size", "BLOCK")
 
+    function, packed_metadata = "function", "metadata"
+
     def __init__(self):
         self.calls = []
 
     def __getitem__(self, grid):
-        def call(*args, **kwargs):
-            self.calls.append(("jit" if kwargs else "direct", grid, args))
-            return self
+        return lambda *args, **kwargs: self.calls.append("jit") or self
 
-        return call
+    def run(self, *args):
+        self.calls.append("direct")
+        self.last = args
 
 
-def test_aligned_calls_after_the_first_skip_the_jit():
+def test_aligned_calls_after_the_first_skip_the_jit(monkeypatch):
+    driver = SimpleNamespace(get_current_device=lambda: 3, get_current_stream=lambda i: 10 * i)
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     kernel, tensor, descriptor = Recorder(), torch.zeros(8), object()
     launch = Launch(kernel, (5,), BLOCK=64, num_warps=2, size=7)
     for first in (tensor[1:], tensor, tensor[4:], tensor[1:], tensor):
         launch(first, descriptor)
-    assert [way for way, _, _ in kernel.calls] == ["jit", "jit", "direct", "jit", "direct"]
-    assert kernel.calls[-1][1:] == ((5, 1, 1), (tensor.data_ptr(), descriptor, 7, 64))
+    assert kernel.calls == ["jit", "jit", "direct", "jit", "direct"]
+    assert kernel.last[:6] == (5, 1, 1, 30, "function", "metadata")
+    assert kernel.last[9:] == (tensor.data_ptr(), descriptor, 7, 64)
+
+
+def test_triton_itself_launches_with_the_arguments_that_the_direct_path_gives():
+    """Warns of a Triton release that changes them, also where there is no GPU."""
+    compiled = mock.Mock(function="function", packed_metadata="metadata")
+    triton.compiler.CompiledKernel.__getitem__(compiled, (5, 1, 1))("first", stream=30)
+    (call,) = compiled.run.call_args_list
+    assert call.args[:6] == (5, 1, 1, 30, "function", "metadata")
+    assert call.args[9:] == ("first",)
 
 
 def test_a_missing_argument_is_named():

@@ -14,6 +14,8 @@ from attn_dispatch_triton.floyd.plan import Plan, aligned_args, by_i, by_k, scor
 from attn_dispatch_triton.launch import aligned
 from attn_dispatch_triton.limits import dot_precision
 
+BUDGET_IN_INPUTS = 4
+
 
 class Outputs(NamedTuple):
     """What the forward returned, and the gradients that arrive for it."""
@@ -35,15 +37,14 @@ class BackwardPlan(Plan):
         score_dtype: torch.dtype,
     ) -> None:
         super().__init__(problem, piece, args, score_dtype)
-        self.jk_grad_weights = self.launch(
+        self.jk_products = self.launch(
             products.jk_products,
             self.nk,
-            [self.ni],
-            pair_strides=by_k(outputs.grad_out),
-            pivot_strides=by_k(args.v_jk),
+            [self.ni, self.ni],
+            grad_out_strides=by_k(outputs.grad_out),
+            v_strides=by_k(args.v_jk),
             out_strides=by_k(outputs.out),
-            factor=1.0,
-            SATURATE=False,  # an fp16 overflow must reach the loss scaler
+            **self.score_arguments,
         )
         self.ij_gradients = self.launch(
             softmax.ij_gradients,
@@ -52,6 +53,7 @@ class BackwardPlan(Plan):
             grad_out_strides=by_i(outputs.grad_out),
             grad_k_strides=by_i(grads["k_ij"]),
             grad_v_strides=by_i(grads["v_ij"]),
+            STAGES=self.tilings.ij_gradients.stages,
             **self.softmax_arguments,
         )
         self.jk_gradients = self.launch(
@@ -81,10 +83,9 @@ class BackwardPlan(Plan):
         q, k_ij, v_ij, k_jk, v_jk, mask, bias, seed = args[:8]
         out, lse, grad_out, grad_lse = outputs
         scores, weights = self.score_buffers(q)
-        self.jk_scores(q, k_jk, scores, None, None, None)
         grad_scores = q.new_empty(self.scores)
         delta = lse.new_empty(lse.shape)
-        self.jk_grad_weights(grad_out, v_jk, grad_scores, out, grad_lse, delta)
+        self.jk_products(q, k_jk, scores, grad_out, v_jk, grad_scores, out, grad_lse, delta)
         self.ij_gradients(
             q, k_ij, v_ij, grad_out, lse, delta, scores, weights, grad_scores, mask, bias, seed,
             grads["k_ij"], grads["v_ij"],
@@ -109,7 +110,8 @@ def _backward(
     key = ("floyd backward", score_dtype, dot_precision(problem), upstream.lse is None, *strides)
     plans = problem.memo.setdefault(key, {})
     # Pieces of j finish four of the gradients, and add up to q's.
-    parts = pieces(problem, "j", score_bytes(problem.dtype, score_dtype) + problem.dtype.itemsize)
+    bytes_per_score = score_bytes(problem.dtype, score_dtype) + problem.dtype.itemsize
+    parts = pieces(problem, "j", bytes_per_score, BUDGET_IN_INPUTS)
     grad_q = grads["q"]
     if parts[-1].j.start > 0 and grad_q.dtype != torch.float32:
         grads = {**grads, "q": torch.empty_like(grad_q, dtype=torch.float32)}

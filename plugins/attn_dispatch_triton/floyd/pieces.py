@@ -8,9 +8,7 @@ from torch import Tensor
 from attn_dispatch.plugin import FloydArgs, Problem
 from attn_dispatch_triton.floyd import tiles
 
-# The workspace may take this many times the largest input, and at least SMALLEST_BUDGET bytes.
-# Smaller pieces would have more launches, idle tails and repeated reads of the inputs.
-BUDGET_IN_INPUTS = 4
+# A workspace may always take this many bytes. Smaller pieces have more launches and idle tails.
 SMALLEST_BUDGET = 256 << 20
 
 RUN: int = tiles.RUN.value
@@ -58,14 +56,17 @@ def _spans(size: int, most: int, multiple: int = 1) -> list[range]:
     return [range(start, min(start + step, size)) for start in range(0, size, step)]
 
 
-def pieces(problem: Problem, axis: str, bytes_per_score: int) -> list[Piece]:
-    """Whole batch entries if they fit the budget, else whole heads, else parts of `axis`."""
-    key = ("floyd pieces", axis, bytes_per_score)
+def pieces(problem: Problem, axis: str, bytes_per_score: int, budget_in_inputs: int) -> list[Piece]:
+    """Whole batch entries if they fit the budget, else whole heads, else parts of `axis`.
+
+    The budget is a multiple of the largest input, so that it grows as N squared.
+    """
+    key = ("floyd pieces", axis, bytes_per_score, budget_in_inputs)
     if key not in problem.memo:
         args = problem.args
         batch, heads, ni, nk, nj = args.score_shape
         largest = max(tensor.numel() for tensor in args[:5]) * problem.dtype.itemsize
-        scores = max(BUDGET_IN_INPUTS * largest, SMALLEST_BUDGET) // bytes_per_score
+        scores = max(budget_in_inputs * largest, SMALLEST_BUDGET) // bytes_per_score
         padded_nj = -(-nj // RUN) * RUN
         whole_heads = scores // (ni * nk * padded_nj)
         spans = (

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton import cdiv
 
 from attn_dispatch.plugin import FloydArgs, Problem, dropout
-from attn_dispatch_triton.floyd import products
 from attn_dispatch_triton.floyd.pieces import RUN, Piece
-from attn_dispatch_triton.floyd.scores import UNIT
+from attn_dispatch_triton.floyd.scores import SPREAD
 from attn_dispatch_triton.floyd.tiles import TALLEST_TILE
-from attn_dispatch_triton.floyd.tuning import Tiling, tiling
+from attn_dispatch_triton.floyd.tuning import tilings
 from attn_dispatch_triton.launch import Launch, aligned, row_alignment
 from attn_dispatch_triton.limits import dot_precision
 
@@ -43,7 +43,7 @@ def _broadcast_strides(term: Tensor | None) -> tuple[int | None, ...] | None:
     *outer, k, j = (
         0 if size == 1 else stride for size, stride in zip(term.shape, term.stride(), strict=True)
     )
-    return *(stride * UNIT.value for stride in outer), k * UNIT.value or None, j
+    return *(stride * SPREAD.value for stride in outer), k * SPREAD.value or None, j
 
 
 class Plan:
@@ -53,16 +53,14 @@ class Plan:
         self, problem: Problem, piece: Piece, args: FloydArgs, score_dtype: torch.dtype
     ) -> None:
         batch, heads, ni, nk, nj = args.score_shape
-        self.tilings = {stage: tiling(stage, problem) for stage in STAGES}
+        self.tilings = tilings(problem)
         self.dtype = problem.dtype
         self.score_dtype = score_dtype
         self.all_heads = batch * heads
         self.ni, self.nk, self.nj = ni, nk, nj
         self.keep_scale = 1 / (1 - args.dropout_p)
 
-        runs = -(-nj // RUN)
-        self.scores = self.all_heads * runs * ni * nk * RUN
-
+        self.scores = self.all_heads * ni * nk * cdiv(nj, RUN) * RUN
         self._common = {
             "heads": heads,
             "ni": ni,
@@ -72,7 +70,7 @@ class Plan:
             "ALIGN": row_alignment(problem.head_size, problem.dtype),
             "PRECISION": dot_precision(problem),
         }
-        jk_unit = FP16_SCORE_UNIT if score_dtype == torch.float16 else 1.0
+        unit = FP16_SCORE_UNIT if score_dtype == torch.float16 else 1.0
         threshold = dropout.threshold(args.dropout_p)
         self.softmax_arguments = {
             "q_strides": by_i(args.q),
@@ -81,45 +79,41 @@ class Plan:
             "mask_strides": _broadcast_strides(args.mask),
             "bias_strides": _broadcast_strides(args.bias),
             "scale": args.scale,
-            "jk_unit": jk_unit,
+            "UNIT": unit,
             "softcap": args.softcap,
-            "origin": tuple(span.start * UNIT.value for span in piece),
+            "origin": tuple(span.start * SPREAD.value for span in piece),
             "threshold": threshold - (threshold >> 31 << 32),  # the same bits as an int32
             "keep_scale": self.keep_scale,
         }
-        # Both directions get their k_jk scores from this launch, and so round them alike.
-        self.jk_scores = self.launch(
-            products.jk_products,
-            nk,
-            [ni],
-            pair_strides=by_k(args.q),
-            pivot_strides=by_k(args.k_jk),
-            out_strides=None,
-            factor=args.scale / jk_unit,
-            SATURATE=score_dtype == torch.float16,
-        )
+        self.score_arguments = {
+            "q_strides": by_k(args.q),
+            "k_strides": by_k(args.k_jk),
+            "scale": args.scale / unit,
+        }
 
     def launch(self, kernel: Any, slabs: int, extents: list[int], **arguments: Any) -> Launch:
         """A launch with a program for each tile of each of `extents` in every slab."""
-        rows, step, warps, stages, *extra = self.tilings[kernel.__name__]
-        if kernel.__name__ == 'ij_gradients':
-            arguments.update(FLIP=0, STAGES=stages)
-        if extra:
-            arguments.update(extra[0])
-        tiles = sum(-(-extent // rows) for extent in extents)
-        grid = (self.all_heads * slabs * tiles,)
-        shape = {"ROWS": rows, "STEP": step, "num_warps": warps, "num_stages": stages}
-        return Launch(kernel, grid, **self._common, **shape, **arguments)
+        tiling = getattr(self.tilings, kernel.__name__)
+        tiles = sum(cdiv(extent, tiling.rows) for extent in extents)
+        if tiling.registers is not None:
+            arguments["maxnreg"] = tiling.registers
+        return Launch(
+            kernel,
+            (self.all_heads * slabs * tiles,),
+            ROWS=tiling.rows,
+            STEP=tiling.step,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+            **self._common,
+            **arguments,
+        )
 
     def score_buffers(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        """Room for the k_jk scores and for the weights, which overwrite them if they are as wide."""
+        """Room for the k_jk scores and the weights, which overwrite them if they are as wide."""
         weights = like.new_empty(self.scores)
         if self.score_dtype.itemsize == self.dtype.itemsize:
             return weights.view(self.score_dtype), weights
         return like.new_empty(self.scores, dtype=self.score_dtype), weights
-
-
-STAGES = "jk_products ij_attention jk_output ij_gradients jk_gradients ij_query_gradient".split()
 
 
 def score_bytes(dtype: torch.dtype, score_dtype: torch.dtype) -> int:

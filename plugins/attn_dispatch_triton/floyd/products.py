@@ -5,47 +5,77 @@
 import triton
 import triton.language as tl
 
+from attn_dispatch_triton.floyd.dot import dot
 from attn_dispatch_triton.floyd.tiles import (
-    indices, inside, load_rows, load_scores, locate, matrix, padded, pair_index, sheet_at_i,
-    sheet_at_k, span, store_rows, store_scores,
+    indices,
+    inside,
+    load_rows,
+    load_scores,
+    locate,
+    matrix,
+    padded,
+    pair_index,
+    sheet_at_i,
+    sheet_at_k,
+    span,
+    store_rows,
+    store_scores,
 )
 
 FP16_MAX = tl.constexpr(65504.0)
 
 
-@triton.jit(do_not_specialize=["heads", "ni", "nk", "nj"])
-def jk_products(
-    pairs, pivots, products, out, grad_lse, delta,
-    pair_strides, pivot_strides, out_strides, heads, ni, nk, nj, factor,
-    SATURATE: tl.constexpr, D: tl.constexpr, ALIGN: tl.constexpr, PRECISION: tl.constexpr,
-    ROWS: tl.constexpr, STEP: tl.constexpr,
+@triton.jit
+def _store_products(
+    products, sheet, left, source, i, nj, scale,
+    D: tl.constexpr, ALIGN: tl.constexpr, PRECISION: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """products[i,k,j] = factor * pairs[i,k] . pivots[j,k], batched over k.
-
-    With `delta`, `pairs` is the output's gradient, and delta[i,k] gets the term that the softmax's
-    derivative subtracts.
-    """
-    head, k, tile = locate(tl.cdiv(ni, ROWS), nk, False)
-    i = span(tile * ROWS, ni, ROWS)
-    left = load_rows(matrix(pairs, pair_strides, head, heads, k), i, D, ALIGN)
-    if delta is not None:
-        outputs = load_rows(matrix(out, out_strides, head, heads, k), i, D, ALIGN)
-        pair = pair_index(head, indices(i), k, ni, nk)
-        term = tl.sum(left.to(tl.float32) * outputs.to(tl.float32), 1)
-        if grad_lse is not None:
-            term -= tl.load(grad_lse + pair, mask=inside(i))
-        tl.store(delta + pair, term, mask=inside(i))
-
-    source = matrix(pivots, pivot_strides, head, heads, k)
-    sheet = sheet_at_k(head, k, ni, nk, nj)
+    """products[i,j] = left[i] . source[j]. With a `scale` they are scores."""
     tl.assume(nj > 0)
     for first in range(0, nj, STEP):
         j = span(first, nj, STEP)
-        right = load_rows(source, j, D, ALIGN)
-        product = factor * tl.dot(left, tl.trans(right), input_precision=PRECISION)
-        if SATURATE:
-            product = tl.clamp(product, -FP16_MAX, FP16_MAX, propagate_nan=tl.PropagateNan.ALL)
+        product = dot(left, load_rows(source, j, D, ALIGN), None, PRECISION, TRANSPOSE_B=True)
+        if scale is not None:
+            product *= scale
+            # Scores saturate. An overflowing gradient must not: the loss scaler looks for it.
+            if products.dtype.element_ty == tl.float16:
+                product = tl.clamp(product, -FP16_MAX, FP16_MAX, tl.PropagateNan.ALL)
         store_scores(products, sheet, i, j, product)
+
+
+@triton.jit(do_not_specialize=["heads", "ni", "nk", "nj"])
+def jk_products(
+    q, k_jk, scores, grad_out, v_jk, grad_weights, out, grad_lse, delta,
+    q_strides, k_strides, grad_out_strides, v_strides, out_strides, heads, ni, nk, nj, scale,
+    D: tl.constexpr, ALIGN: tl.constexpr, PRECISION: tl.constexpr,
+    ROWS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """The k_jk term of the scores, batched over k.
+
+    With `grad_out`, as many programs again write the v_jk term of the weights' gradient, and
+    `delta`, which the derivative of the softmax subtracts from it.
+    """
+    tiles = tl.cdiv(ni, ROWS)
+    head, k, tile = locate(tiles if grad_out is None else 2 * tiles, nk, REVERSED=False)
+    sheet = sheet_at_k(head, k, ni, nk, nj)
+    if tile < tiles:
+        i = span(tile * ROWS, ni, ROWS)
+        queries = load_rows(matrix(q, q_strides, head, heads, k), i, D, ALIGN)
+        keys = matrix(k_jk, k_strides, head, heads, k)
+        _store_products(scores, sheet, queries, keys, i, nj, scale, D, ALIGN, PRECISION, STEP)
+    elif grad_out is not None:
+        i = span((tile - tiles) * ROWS, ni, ROWS)
+        upstream = load_rows(matrix(grad_out, grad_out_strides, head, heads, k), i, D, ALIGN)
+        outputs = load_rows(matrix(out, out_strides, head, heads, k), i, D, ALIGN)
+        pair = pair_index(head, indices(i), k, ni, nk)
+        term = tl.sum(upstream.to(tl.float32) * outputs.to(tl.float32), 1)
+        if grad_lse is not None:
+            term -= tl.load(grad_lse + pair, mask=inside(i))
+        tl.store(delta + pair, term, mask=inside(i))
+        values = matrix(v_jk, v_strides, head, heads, k)
+        _store_products(
+            grad_weights, sheet, upstream, values, i, nj, None, D, ALIGN, PRECISION, STEP
+        )
 
 
 @triton.jit
@@ -66,7 +96,7 @@ def _sum_over_pivots(
             rescale = tl.load(rescales, mask=inside(rows), other=0.0)
             rescales += nk
         tile = load_scores(weights, sheet, rows, j)
-        total = tl.dot(tile, load_rows(source, j, D, ALIGN), total, input_precision=PRECISION)
+        total = dot(tile, load_rows(source, j, D, ALIGN), total, PRECISION)
     if rescales is not None:
         total *= rescale[:, None]
     return total
@@ -82,8 +112,8 @@ def _sum_over_pairs(
     tl.assume(ni > 0)
     for first in range(0, ni, STEP):
         i = span(first, ni, STEP)
-        tile = tl.trans(load_scores(weights, sheet, i, j))
-        total = tl.dot(tile, load_rows(source, i, D, ALIGN), total, input_precision=PRECISION)
+        tile = load_scores(weights, sheet, i, j)
+        total = dot(tile, load_rows(source, i, D, ALIGN), total, PRECISION, TRANSPOSE_A=True)
     return total
 
 
@@ -95,7 +125,7 @@ def jk_output(
     ROWS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """Adds the v_jk term to the output, batched over k. STEP must be that of `ij_attention`."""
-    head, k, tile = locate(tl.cdiv(ni, ROWS), nk, False)
+    head, k, tile = locate(tl.cdiv(ni, ROWS), nk, REVERSED=False)
     i = span(tile * ROWS, ni, ROWS)
     rescales += pair_index(head, indices(i), 0, ni, nk) * (tl.cdiv(nj, STEP) + 1) + nk + k
     target = matrix(out, out_strides, head, heads, k)
@@ -104,7 +134,9 @@ def jk_output(
         weights, sheet_at_k(head, k, ni, nk, nj), matrix(v_jk, v_strides, head, heads, k),
         rescales, nk, i, nj, D, ALIGN, PRECISION, STEP,
     )  # fmt: skip
-    store_rows(target, i, ij_term.to(tl.float32) + total, D, ALIGN)
+    # Rounded like the other term, so that opposite values cancel exactly.
+    jk_term = total.to(ij_term.dtype)
+    store_rows(target, i, ij_term.to(tl.float32) + jk_term.to(tl.float32), D, ALIGN)
 
 
 @triton.jit(do_not_specialize=["heads", "ni", "nk", "nj"])
@@ -120,7 +152,7 @@ def jk_gradients(
     The three share a launch so that the second reader of a slab of `grad_scores` finds it in L2.
     """
     pivot_tiles = tl.cdiv(nj, ROWS)
-    head, k, tile = locate(2 * pivot_tiles + tl.cdiv(ni, ROWS), nk, False)
+    head, k, tile = locate(2 * pivot_tiles + tl.cdiv(ni, ROWS), nk, REVERSED=False)
     sheet = sheet_at_k(head, k, ni, nk, nj)
     if tile < pivot_tiles:
         j = span(tile * ROWS, nj, ROWS)
@@ -152,7 +184,7 @@ def ij_query_gradient(
     ROWS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """Adds the k_ij term to q's gradient, batched over i."""
-    head, i, tile = locate(tl.cdiv(nk, ROWS), ni, True)
+    head, i, tile = locate(tl.cdiv(nk, ROWS), ni, REVERSED=True)
     k = span(tile * ROWS, nk, ROWS)
     target = matrix(grad_q, grad_q_strides, head, heads, i)
     jk_term = load_rows(target, k, D, ALIGN)

@@ -13,14 +13,15 @@ MIX_SECOND = tl.constexpr(dropout.MIX_SECOND)
 PIVOT_STEP = tl.constexpr(dropout.PIVOT_STEP)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
-# Origins and the outer strides of masks and biases arrive multiplied by this. Triton compiles again
-# when a member of a tuple moves between 1, a multiple of 16 and neither, as these do with the sizes.
-UNIT = tl.constexpr(16)
+# Origins and the outer strides of masks and biases arrive multiplied by this. Triton compiles anew
+# when a member of a tuple moves between 1, a multiple of 16 and neither, as these do with N.
+SPREAD = tl.constexpr(16)
 
 
 @triton.jit
-def exp(x):
-    return tl.exp2(x * LOG2_E)
+def exp(x, UNIT: tl.constexpr):
+    """e ** (x * UNIT)."""
+    return tl.exp2(x * (UNIT * LOG2_E))
 
 
 @triton.jit
@@ -30,19 +31,19 @@ def _tanh(x):
     series = 62.0 / 2835.0 - square * (1382.0 / 155925.0)
     series = 2.0 / 15.0 + square * (square * series - 17.0 / 315.0)
     series = x + x * square * (square * series - 1.0 / 3.0)
-    return tl.where(square < 0.16, series, 1.0 - 2.0 / (exp(2.0 * x) + 1.0))
+    return tl.where(square < 0.16, series, 1.0 - 2.0 / (exp(x, 2.0) + 1.0))
 
 
 @triton.jit
 def _load_broadcast(tensor, strides, head, heads, i, k, j):
     """A tile of a mask or bias; only one row of it if the k stride is None."""
-    offset = (head // heads).to(tl.int64) * (strides[0] // UNIT)
-    offset += (head % heads).to(tl.int64) * (strides[1] // UNIT)
-    offset += i.to(tl.int64) * (strides[2] // UNIT)
+    offset = (head // heads).to(tl.int64) * (strides[0] // SPREAD)
+    offset += (head % heads).to(tl.int64) * (strides[1] // SPREAD)
+    offset += i.to(tl.int64) * (strides[2] // SPREAD)
     pointers = tensor + offset + indices(j).to(tl.int64)[None, :] * strides[4]
     valid = inside(j)[None, :]
     if strides[3] is not None:
-        pointers = pointers + indices(k).to(tl.int64)[:, None] * (strides[3] // UNIT)
+        pointers = pointers + indices(k).to(tl.int64)[:, None] * (strides[3] // SPREAD)
         valid = valid & inside(k)[:, None]
     return tl.load(pointers, mask=valid, other=0)
 
@@ -58,15 +59,15 @@ def visible(mask, strides, head, heads, i, k, j):
 
 
 @triton.jit
-def cap_and_bias(scores, softcap, bias, strides, head, heads, i, k, j):
+def cap_and_bias(scores, UNIT: tl.constexpr, softcap, bias, strides, head, heads, i, k, j):
     """The scores after softcap and bias, and their derivative by the scores before."""
     slope = 1.0
     if softcap is not None:
-        ratio = _tanh(scores * (1.0 / softcap))
-        scores = softcap * ratio
+        ratio = _tanh(scores * (UNIT / softcap))
+        scores = softcap * (1.0 / UNIT) * ratio
         slope = 1.0 - ratio * ratio
     if bias is not None:
-        scores += _load_broadcast(bias, strides, head, heads, i, k, j).to(tl.float32)
+        scores += _load_broadcast(bias, strides, head, heads, i, k, j).to(tl.float32) * (1.0 / UNIT)
     return scores, slope
 
 
@@ -81,15 +82,15 @@ def _mix(x):
 def slab_hash(seed, origin, head, heads, i):
     """The dropout hash up to i. `origin` is the (b, h, i, j) at which this piece starts."""
     bits = tl.load(seed)
-    state = _mix((bits + head // heads + origin[0] // UNIT).to(tl.uint32))
+    state = _mix((bits + head // heads + origin[0] // SPREAD).to(tl.uint32))
     state = _mix(state ^ (bits >> 32).to(tl.uint32))
-    state = _mix(state + (head % heads + origin[1] // UNIT).to(tl.uint32))
-    return _mix(state + (i + origin[2] // UNIT).to(tl.uint32))
+    state = _mix(state + (head % heads + origin[1] // SPREAD).to(tl.uint32))
+    return _mix(state + (i + origin[2] // SPREAD).to(tl.uint32))
 
 
 @triton.jit
 def kept(state, origin, threshold, k, j):
     """Which weights survive dropout. `threshold` holds the bits of an unsigned number."""
-    pivot = (indices(j) + origin[3] // UNIT).to(tl.uint32) * PIVOT_STEP
+    pivot = (indices(j) + origin[3] // SPREAD).to(tl.uint32) * PIVOT_STEP
     row = _mix(state + indices(k).to(tl.uint32))
     return _mix(row[:, None] ^ pivot[None, :]) >= threshold.to(tl.uint32)

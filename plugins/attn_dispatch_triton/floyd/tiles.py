@@ -13,7 +13,7 @@ makes a loop's step a scalar addition, and leaves the registers to the scores.
 import triton
 import triton.language as tl
 
-# A workspace is [head, i, run, k, RUN]: runs of pivots that fill a 128-byte line with 16-bit scores.
+# A workspace is [head, i, run, k, RUN]. A run of 16-bit scores fills one 128-byte line.
 RUN = tl.constexpr(64)
 
 # Row strides arrive multiplied by the tallest tile. Triton types an integer by its value, so the
