@@ -41,10 +41,12 @@ def refuse_second_derivative(
 class Attention(torch.autograd.Function):
     # `forward` takes ctx because the `setup_context` form costs five times as much per call.
     @staticmethod
-    def forward(ctx: Any, plan: Plan, *tensors: Tensor | None) -> Any:
-        result = plan.forward(plan.with_tensors(tensors))
-        ctx.plan = plan
+    def forward(ctx: Any, call: tuple[Plan, Any], *tensors: Tensor | None) -> Any:
+        plan = ctx.plan = call[0]
+        result = plan.forward(call[1])
         ctx.save_for_backward(result.out, result.lse, *tensors)
+        if not plan.returns_more:
+            return result.out
         ctx.set_materialize_grads(False)
         returned = outputs(plan, result)
         if plan.returns_stats:
@@ -55,7 +57,7 @@ class Attention(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor | None, *others: Tensor | None) -> Any:
         plan: Plan = ctx.plan
         saved = ctx.saved_tensors
-        call = (plan.with_tensors(saved[2:]), Result(saved[0], saved[1].contiguous()))
+        call = (plan.args_type(*saved[2:], *plan.options), Result(saved[0], saved[1].contiguous()))
         grad_lse = others[0] if plan.returns_lse else None
         if torch.is_grad_enabled():
             with torch.no_grad():

@@ -21,16 +21,10 @@ from attn_dispatch.ops import _checks as checks
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _PLANS_PER_KEY = 4
 _grad_enabled = torch.is_grad_enabled
-_deterministic = torch.are_deterministic_algorithms_enabled
-
-
-def _intercepted() -> bool:
-    """Whether a dispatch mode or a transform expects to see every torch op."""
-    return (
-        torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
+_deterministic = torch._C._get_deterministic_algorithms
+_compiling = torch.compiler.is_dynamo_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_transforming = torch._C._are_functorch_transforms_active
 
 
 def _any_dtensor(values: Iterable[Any]) -> bool:
@@ -49,13 +43,19 @@ def call(op: str, /, *args: Any, backend: BackendNames | None = None, **kwargs: 
         InvalidInputError: the call is wrong on every backend.
         NoBackendError: no allowed backend can serve it.
     """
-    if torch.compiler.is_dynamo_compiling():
+    if _compiling():
         if _any_dtensor((*args, *kwargs.values())):
             from attn_dispatch.distributed._compiled import call_outside_graph
 
             return call_outside_graph(op, *args, backend=backend, **kwargs)
         return _opaque.call(op, args, kwargs, backend)
-    if _intercepted() or not isinstance(op, str):
+    # Modes and transforms expect to see every torch op, which a kernel called directly is not.
+    if (
+        _dispatch_modes()
+        or _transforming()
+        or forward_ad._current_level >= 0
+        or type(op) is not str
+    ):
         return _new_call(None, op, args, kwargs, backend)
     # The short way: a rough key finds a few recent plans, and their guards tell which one fits.
     values = (*args, *kwargs.values())
@@ -65,11 +65,13 @@ def call(op: str, /, *args: Any, backend: BackendNames | None = None, **kwargs: 
         if isinstance(value, Tensor):
             tensors.append(value)
             rough.append(value.numel())
+        elif value is None:
+            rough.append(None)
         else:
             rough.append(repr(value))
     key = tuple(rough)
-    for fits, plan in plans.get(key, ()):
-        if fits(*tensors) and not plan.needs_cast():
+    for fits, plan, under_autocast in plans.get(key, ()):
+        if fits(*tensors) and not (under_autocast and plan.needs_cast()):
             return _run(plan, values)
     return _new_call(key, op, args, kwargs, backend)
 
@@ -77,8 +79,9 @@ def call(op: str, /, *args: Any, backend: BackendNames | None = None, **kwargs: 
 def _run(plan: Plan, values: tuple[Any, ...]) -> Any:
     args = plan.args(values)
     if plan.problem.gradients:
-        return attend(plan, *args[: plan.tensor_count])
-    return outputs(plan, plan.forward(args))
+        return attend((plan, args), *args[: plan.tensor_count])
+    result = plan.forward(args)
+    return outputs(plan, result) if plan.returns_more else result[0]
 
 
 def _new_call(
@@ -99,14 +102,18 @@ def _new_call(
     with _registry.lock:
         plan = find_plan(op, cast, requested(backend), gradients, _deterministic())
         if all(cast[name] is value for name, value in named.items()):
-            # Checks type, dtype, device, sizes, strides and requires_grad in one C++ call.
+            # One C++ call checks type, dtype, device, sizes, strides, requires_grad, and the
+            # dispatch keys, which say whether autocast is on.
             guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            remember(key, ((guards.check, plan), *plans.get(key, ()))[:_PLANS_PER_KEY])
+            under_autocast = _binding.autocast_dtype(cast[spec.tensors[0].name]) is not None
+            remember(
+                key, ((guards.check, plan, under_autocast), *plans.get(key, ()))[:_PLANS_PER_KEY]
+            )
     return _run(plan, tuple(cast.values()))
 
 
 def _refuse_transforms(tensors: list[Tensor]) -> None:
-    if torch._C._are_functorch_transforms_active() or (
+    if _transforming() or (
         forward_ad._current_level >= 0
         and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
     ):

@@ -23,6 +23,8 @@ MAX_PLANS = 2048
 
 _Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 _new_tuple = tuple.__new__
+# What Inductor's own code allocates with: it skips the dispatcher, and takes a third of the time.
+empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def _no_keys_forward(problem: Problem, args: Any, result: Result) -> None:
@@ -51,6 +53,7 @@ class Plan:
         self.backward_kernel: Callable[..., None] = _no_keys_backward
         self.returns_lse = "return_lse" in problem.options
         self.returns_stats = "return_stats" in problem.options
+        self.returns_more = self.returns_lse or self.returns_stats
 
         meta, self.tensor_count = problem.args, len(spec.tensors)
         self.args_type = type(meta)
@@ -79,6 +82,7 @@ class Plan:
         }
         kind = self.device.type
         self.autocast_type = kind if torch.amp.is_autocast_available(kind) else None
+        self.on_gpu = kind == "cuda"
         self.switches_device = len(_registry.devices_of(kind)) > 1
 
     def _usable_as_is(self, value: Any, twin: Tensor, role: str) -> bool:
@@ -149,39 +153,42 @@ class Plan:
                     "forward returns it."
                 )
 
-    def with_tensors(self, tensors: tuple[Tensor | None, ...]) -> Any:
-        return _new_tuple(self.args_type, tensors + self.options)
-
     def needs_cast(self) -> bool:
-        """Whether autocast is on, to another dtype than this plan's."""
-        kind = self.autocast_type
-        return (
-            kind is not None
-            and torch.is_autocast_enabled(kind)
-            and self.problem.dtype not in (torch.get_autocast_dtype(kind), torch.float64)
-        )
+        """Whether autocast, being on, would change this plan's dtype."""
+        return self.problem.dtype not in (torch.get_autocast_dtype(self.device.type), torch.float64)
 
-    def _run(self, kernel: Callable[..., None], *call: Any) -> None:
+    def _empty(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+    ) -> Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+
+    def _run_guarded(self, kernel: Callable[..., None], *call: Any) -> None:
         """Run with the tensors' device current, and autocast off: kernels pick their precision."""
         kind = self.autocast_type
-        if self.switches_device and torch.accelerator.current_device_index() != self.device.index:
-            with torch.accelerator.device_index(self.device.index):
-                self._run(kernel, *call)
-        elif kind is not None and torch.is_autocast_enabled(kind):
+        with torch.accelerator.device_index(self.device.index if self.switches_device else None):
+            if kind is None or not torch.is_autocast_enabled(kind):
+                return kernel(self.problem, *call)
             torch.set_autocast_enabled(kind, False)
             try:
                 kernel(self.problem, *call)
             finally:
                 torch.set_autocast_enabled(kind, True)
-        else:
-            kernel(self.problem, *call)
+
+    def _is_ready(self) -> bool:
+        """Whether a kernel can be called as things stand."""
+        if self.switches_device and torch.accelerator.current_device_index() != self.device.index:
+            return False
+        return self.autocast_type is None or not torch.is_autocast_enabled(self.autocast_type)
 
     def forward(self, args: Any) -> Result:
-        allocate, (shape, strides, dtype) = args[0].new_empty_strided, self.lse_layout
-        out = allocate(self.out_layout[0], self.out_layout[1])
-        row_max = allocate(shape, strides, dtype=dtype) if self.returns_stats else None
-        result = _new_tuple(Result, (out, allocate(shape, strides, dtype=dtype), row_max))
-        self._run(self.forward_kernel, args, result)
+        ready = self._is_ready()
+        empty = empty_on_current_gpu if ready and self.on_gpu else self._empty
+        row_max = empty(*self.lse_layout) if self.returns_stats else None
+        result = _new_tuple(Result, (empty(*self.out_layout), empty(*self.lse_layout), row_max))
+        if ready:
+            self.forward_kernel(self.problem, args, result)
+        else:
+            self._run_guarded(self.forward_kernel, args, result)
         return result
 
     def backward(
@@ -190,11 +197,9 @@ class Plan:
         if grad_out is None:
             grad_out = result.out.new_zeros(()).expand_as(result.out)
         upstream = Upstream(grad_out, None if grad_lse is None else grad_lse.contiguous())
-        grads = {
-            name: result.out.new_empty_strided(shape, strides, dtype=dtype)
-            for name, (shape, strides, dtype) in self.grad_layouts.items()
-        }
-        self._run(self.backward_kernel, args, result, upstream, grads)
+        empty = empty_on_current_gpu if self.on_gpu and self._is_ready() else self._empty
+        grads = {name: empty(*layout) for name, layout in self.grad_layouts.items()}
+        self._run_guarded(self.backward_kernel, args, result, upstream, grads)
         return grads
 
 

@@ -9,12 +9,13 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from attn_dispatch import _registry
+from attn_dispatch import _plan, _registry
 from attn_dispatch._device import Device
 
 _ALLOCATORS = [
     *((torch, name) for name in ("empty", "empty_like", "empty_strided")),
     *((Tensor, name) for name in ("new_empty", "new_empty_strided")),
+    (_plan, "empty_on_current_gpu"),
 ]
 
 

@@ -81,6 +81,11 @@ def test_compiled_with_a_changing_batch(op, backend):
 @every_kernel
 def test_autocast(op, backend):
     wanted = step(op, gpu_call(op, backend))
+    with torch.no_grad():  # A plan for these very tensors, made with autocast off.
+        single = gpu_call(op, backend, dtype=torch.float32) | {"backend": "reference"}
+        assert ad.call(op, **single).dtype == torch.float32
+        with torch.autocast("cuda", torch.float16):
+            assert ad.call(op, **single).dtype == torch.float16
     with torch.autocast("cuda", torch.float16):
         out, *grads = step(op, gpu_call(op, backend, dtype=torch.float32))
     assert out.dtype == torch.float16
