@@ -69,7 +69,7 @@ def test_compiled_with_a_changing_batch(op, backend):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(ad.call, fullgraph=True, dynamic=True, backend=counter)
-    for batch in (7, 11):
+    for batch in (11, 13):  # Unlike any other size, or Dynamo would tie the two together.
         call = gpu_call(op, backend, "plain")
         for name in ad._registry.op_spec(op).names("value"):
             shape = (batch, *call[name].shape[1:])
