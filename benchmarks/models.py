@@ -116,6 +116,7 @@ WORKLOADS: dict[str, Callable[[], Iterator[Race]]] = {
     "molecules": partial(floydnet_block, batch=48, heads=4, nodes=40),
     "n512": partial(floydnet_block, batch=1, heads=6, nodes=512),
     "tsp200-compiled": partial(floydnet_block, batch=1, heads=6, nodes=200, compiled=True),
+    "n512-compiled": partial(floydnet_block, batch=1, heads=6, nodes=512, compiled=True),
     "480p": partial(video_sparse_attn, heads=12, canvas=(16, 28, 52), topk=73),
     "480p-ragged": partial(video_sparse_attn, heads=12, canvas=(21, 30, 52), topk=125),
     "720p": partial(video_sparse_attn, heads=40, canvas=(20, 48, 80), topk=120),
@@ -165,7 +166,7 @@ def blank_results(command: str) -> Results:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--seconds", type=float, default=0.2, help="for each figure")
+    parser.add_argument("--seconds", type=float, default=0.3, help="for each figure")
     parser.add_argument(
         "--output", type=Path, default=Path(__file__).parent / "results/models.json"
     )
