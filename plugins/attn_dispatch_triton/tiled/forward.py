@@ -148,7 +148,9 @@ def tiled_forward(
         weighted * (1 / total)[:, None],
     )
     row_lse = tl.where(empty, float("-inf"), (peak + tl.log2(total)) * LN_2)
-    destination = lse + matrix.to(tl.int64) * queries
-    if S.shares_rows and rows.partial >= 0:
-        destination = partial_lse + matrix.to(tl.int64) * partial_rows + rows.partial
-    tl.store(destination + rows.token, row_lse, rows.exists)
+    tl.store(
+        lse + matrix.to(tl.int64) * queries + rows.token, row_lse, rows.exists & (rows.partial < 0)
+    )
+    if S.shares_rows:
+        partial_row = matrix.to(tl.int64) * partial_rows + rows.partial + rows.token
+        tl.store(partial_lse + partial_row, row_lse, rows.exists & (rows.partial >= 0))
