@@ -7,7 +7,7 @@ from attn_dispatch._functions import block_sparse, floyd, sliding_chunk_2d, slid
 from attn_dispatch._inventory import BackendStatus, backends, devices
 from attn_dispatch._merge import merge
 from attn_dispatch._override import use_backend
-from attn_dispatch._selector import Choice
+from attn_dispatch._selector import Choice, Verdict
 
 __version__ = "0.1.0"
 
@@ -18,6 +18,7 @@ __all__ = [
     "Device",
     "InvalidInputError",
     "NoBackendError",
+    "Verdict",
     "backends",
     "backward",
     "block_sparse",

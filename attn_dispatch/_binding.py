@@ -1,5 +1,6 @@
 """Turns the arguments of a call into a validated `Problem`."""
 
+import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -85,15 +86,19 @@ def bind(spec: OpSpec[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> d
     return named
 
 
-def _only_integers(value: object) -> bool:
+def _made_of(value: object, allowed: Callable[[object], bool]) -> bool:
     if isinstance(value, list | tuple):
-        return all(map(_only_integers, value))
-    return checks.is_integer(value)
+        return all(_made_of(part, allowed) for part in value)
+    return allowed(value)
+
+
+def _is_plain(value: object) -> bool:
+    return value is None or isinstance(value, str | numbers.Real)
 
 
 def host_indices(name: str, value: Any) -> Tensor:
     try:
-        if _only_integers(value):
+        if _made_of(value, checks.is_integer):
             return torch.tensor(value, dtype=torch.int64, device="cpu")
     except (ValueError, TypeError, RuntimeError):
         pass
@@ -115,6 +120,10 @@ def _check_dtype(arg: TensorArg, tensor: Tensor, first_name: str, first: Tensor)
         raise checks.wrong(arg.name, came, expected, "Cast it, or use autocast.")
 
 
+def meta_like(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
 def _meta_twin(arg: TensorArg, value: Any, first_name: str, first: Tensor) -> Tensor:
     """A data-free stand-in for the tensor that the kernel will get."""
     if arg.role == "index" and not isinstance(value, Tensor):
@@ -127,7 +136,7 @@ def _meta_twin(arg: TensorArg, value: Any, first_name: str, first: Tensor) -> Te
     if value.device != first.device and not (arg.role == "index" and value.device.type == "cpu"):
         expected = f"{first.device}, where `{first_name}` is"
         raise checks.wrong(arg.name, f"is on {value.device}", expected, "Move it with `.to()`.")
-    twin = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+    twin = meta_like(value)
     if arg.role != "index":
         return twin
     return kernel_indices(twin if value.device == first.device else twin.contiguous(), twin.device)
@@ -149,6 +158,11 @@ def _normalized(spec: OpSpec[Any], named: Mapping[str, Any]) -> Any:
         if parameter and (parameter.default is not None or given.get(arg.name) is not None):
             given[arg.name] = _meta_twin(arg, named[arg.name], first_name, named[first_name])
     args = spec.normalize(**given)
+    # Options are kept in the plan, so one that can change behind its `repr` would go stale.
+    for name in given.keys() - {arg.name for arg in spec.tensors}:
+        if not _made_of(given[name], _is_plain):
+            expected = "plain data: a number, string or None, or a list of them"
+            raise checks.wrong(name, f"is {checks.shown(given[name])}", expected)
     changes = {}
     for arg in spec.tensors:
         if arg.role == "seed" and args.dropout_p:

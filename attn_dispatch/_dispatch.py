@@ -1,7 +1,8 @@
 """`call`, `backward` and `explain`."""
 
+import operator
 import sys
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -101,15 +102,25 @@ def _new_call(
     gradients = _binding.wanted_gradients(spec.names("value", "bias"), cast)
     with _registry.lock:
         plan = find_plan(op, cast, requested(backend), gradients, _deterministic())
-        if all(cast[name] is value for name, value in named.items()):
-            # One C++ call checks type, dtype, device, sizes, strides, requires_grad, and the
-            # dispatch keys, which say whether autocast is on.
-            guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        # Lists of lengths change with every call, and would flood the cache.
+        listed = any(isinstance(named.get(name), list | tuple) for name in spec.names("index"))
+        if not listed and all(cast[name] is value for name, value in named.items()):
             under_autocast = _binding.autocast_dtype(cast[spec.tensors[0].name]) is not None
-            remember(
-                key, ((guards.check, plan, under_autocast), *plans.get(key, ()))[:_PLANS_PER_KEY]
-            )
+            entry = (_guard(tensors), plan, under_autocast)
+            remember(key, (entry, *plans.get(key, ()))[:_PLANS_PER_KEY])
     return _run(plan, tuple(cast.values()))
+
+
+def _guard(tensors: list[Tensor]) -> Callable[..., bool]:
+    """A check, in C++, that other tensors match these.
+
+    It covers type, dtype, device, sizes, strides, requires_grad and the dispatch keys, which say
+    whether autocast is on.
+    """
+    if len(set(map(id, tensors))) == len(tensors):
+        return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    singles = [_guard([tensor]) for tensor in tensors]  # One guard refuses a repeated tensor.
+    return lambda *others: all(map(operator.call, singles, others))
 
 
 def _refuse_transforms(tensors: list[Tensor]) -> None:
@@ -117,10 +128,7 @@ def _refuse_transforms(tensors: list[Tensor]) -> None:
         forward_ad._current_level >= 0
         and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
     ):
-        raise NotImplementedError(
-            "attn_dispatch supports neither torch.func transforms nor forward-mode derivatives. "
-            "Fold the mapped axis into the batch, and use torch.autograd.grad."
-        )
+        raise NotImplementedError(_opaque.NO_TRANSFORMS)
 
 
 def backward(

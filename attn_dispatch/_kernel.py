@@ -64,6 +64,12 @@ class Target:
     emulated: bool = False
     """Runs under an interpreter there, so it is used only when asked for by name."""
 
+    def __post_init__(self) -> None:
+        if isinstance(self.architectures, str):
+            raise TypeError(
+                f"architectures is a string; expected a set: {{{self.architectures!r}}}"
+            )
+
     def matches(self, device: Device) -> bool:
         return (
             self.type in (None, device.type)
@@ -114,6 +120,12 @@ class Kernel:
     def __post_init__(self) -> None:
         if self.direction not in ("forward", "backward"):
             raise ValueError(f"direction is {self.direction!r}; expected 'forward' or 'backward'")
+        if not callable(self.run):
+            raise TypeError(f'run is {self.run!r}; expected a function, or lazy("module:function")')
+        if not callable(self.rank) and not isinstance(self.rank, int):
+            raise TypeError(f"rank is {self.rank!r}; expected an int, or a function that gives one")
+        if not all(isinstance(dtype, torch.dtype) for dtype in self.dtypes):
+            raise TypeError(f"dtypes is {self.dtypes!r}; expected ones such as torch.float16")
         if isinstance(self.options, str):
             raise TypeError(f"options is a string; expected names, such as {{{self.options!r}}}")
         if isinstance(self.targets, Target) or not all(isinstance(t, Target) for t in self.targets):

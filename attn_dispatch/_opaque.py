@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from attn_dispatch import _binding, _override, _registry, dropout
 from attn_dispatch._autograd import refuse_second_derivative
@@ -21,6 +22,11 @@ from attn_dispatch._errors import InvalidInputError
 from attn_dispatch._kernel import Result
 from attn_dispatch._plan import find_plan, row_sum
 from attn_dispatch._tensors import accumulation_dtype, empty_dense
+
+NO_TRANSFORMS = (
+    "attn_dispatch supports neither torch.func transforms nor forward-mode derivatives. "
+    "Fold the mapped axis into the batch, and use torch.autograd.grad."
+)
 
 _CALL = "str op, str structure, Tensor[] tensors, SymInt[] ints, float[] floats, str gradients"
 _library = torch.library.Library("attn_dispatch", "DEF")
@@ -39,7 +45,7 @@ _settings_lock = threading.Lock()
 
 
 def _encode(name: str, value: Any, tensors: list[Any], ints: list[Any], floats: list[Any]) -> str:
-    """A Python literal with `...`, 0 and 0.0 in the places of tensors, ints and floats."""
+    """A Python literal with `...`, 0, 0.0 and b'' for tensors, ints, floats and NumPy scalars."""
     if isinstance(value, Tensor):
         tensors.append(value)
         return "..."
@@ -53,6 +59,9 @@ def _encode(name: str, value: Any, tensors: list[Any], ints: list[Any], floats: 
         return "0.0"
     if isinstance(value, list | tuple):
         return "(" + "".join([_encode(name, v, tensors, ints, floats) + "," for v in value]) + ")"
+    if type(value).__module__ == "numpy" and value.ndim == 0:  # Dynamo makes these graph inputs.
+        tensors.append(torch.as_tensor(value))
+        return "b''"
     raise InvalidInputError(f"`{name}` is of type {type(value).__name__}; expected plain data.")
 
 
@@ -71,6 +80,9 @@ _parse = functools.lru_cache(maxsize=256)(ast.literal_eval)
 def _fill(shape: Any, supplies: Mapping[type, Iterator[Any]]) -> Any:
     if isinstance(shape, tuple):
         return tuple([_fill(part, supplies) for part in shape])
+    if isinstance(shape, bytes):
+        scalar = next(supplies[type(...)])
+        return scalar.item() if type(scalar) is Tensor else scalar
     return next(supplies[type(shape)]) if type(shape) in supplies else shape
 
 
@@ -142,6 +154,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     op, structure, tensors, ints, floats, gradients, seed = inputs
     ctx.call = op, structure, ints, floats, gradients
     ctx.save_for_backward(seed, output[-1], output[0], output[1], *tensors)
+    ctx.needing = [place for place, tensor in enumerate(tensors) if tensor.requires_grad]
     ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
 
@@ -151,6 +164,11 @@ def _differentiate(ctx: Any, upstream: list[Tensor | None]) -> tuple[Any, ...]:
     saved = ctx.saved_tensors
     tensors = list(saved[4:])
     places = _unpack(structure, range(len(tensors)), ints, floats)
+    if not {places[name] for name in _names(gradients)}.issuperset(ctx.needing):
+        raise RuntimeError(
+            f"this {op} call was traced with gradients for {gradients or 'nothing'}, and now more "
+            "are wanted. Trace or export it with inputs that require them."
+        )
     grad_lse = upstream[1] if places.get("return_lse") else None
     call = (op, structure, tensors, ints, floats, gradients, *saved[:4], upstream[0], grad_lse)
     with torch.no_grad():
@@ -172,21 +190,47 @@ torch.library.register_autograd(
 
 
 @_binding.constant_to_dynamo
-def _roles(op: str, positional: int, keywords: tuple[str, ...]) -> tuple[tuple[str, ...], ...]:
-    """The names of a call's positional arguments, and of the op's values, biases and seed."""
+def _roles(op: str) -> tuple[tuple[str, ...], ...]:
+    """The names of the op's positional arguments, values, biases and seed."""
     spec = _registry.op_spec(op)
-    _binding.bind(spec, [None] * positional, dict.fromkeys(keywords))
-    return spec.positional[:positional], *map(spec.names, ("value", "bias", "seed"))
+    return spec.positional, *map(spec.names, ("value", "bias", "seed"))
+
+
+@_binding.constant_to_dynamo
+def _mistake(op: str, positional: int, keywords: tuple[str, ...]) -> str:
+    """What is wrong with the names in a call. Raised here, Dynamo would report its own error."""
+    try:
+        _binding.bind(_registry.op_spec(op), [None] * positional, dict.fromkeys(keywords))
+    except InvalidInputError as error:
+        return str(error)
+    return ""
+
+
+@_binding.constant_to_dynamo
+def _in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def _by_name(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    if mistake := _mistake(op, len(args), tuple(kwargs)):
+        raise InvalidInputError(mistake)
+    # The op has no formula for tangents, and torch would take them to be zero.
+    if torch.compiler.is_dynamo_compiling() and _in_forward_mode():
+        raise NotImplementedError(NO_TRANSFORMS)
+    positional, values, _, _ = _roles(op)
+    return _binding.autocast(values, {**dict(zip(positional, args, strict=False)), **kwargs})
 
 
 def forward_arguments(
     op: str, args: Sequence[Any], kwargs: Mapping[str, Any], backend: object
 ) -> tuple[Any, ...]:
     """The arguments of `torch.ops.attn_dispatch.forward` for a call."""
-    positional, values, biases, seeds = _roles(op, len(args), tuple(kwargs))
-    named = _binding.autocast(values, {**dict(zip(positional, args, strict=True)), **kwargs})
+    named = _by_name(op, args, kwargs)
+    _, values, biases, seeds = _roles(op)
     gradients = _binding.wanted_gradients(values + biases, named)
-    seed = dropout.draw_seed(named[values[0]].device) if seeds and named.get("dropout_p") else None
+    rate = named.get("dropout_p", 0) if seeds else 0
+    dropping = not isinstance(rate, int | float) or rate != 0
+    seed = dropout.draw_seed(named[values[0]].device) if dropping else None
     return *pack(op, {**named, "backend": backend}, gradients), seed
 
 
@@ -205,8 +249,8 @@ def backward(
     saved: tuple[Tensor, Tensor, Tensor, Tensor | None],
 ) -> tuple[Tensor, ...]:
     """The backward alone; `saved` is out, lse and their gradients."""
-    positional, values, biases, _ = _roles(op, len(args), tuple(kwargs))
-    named = _binding.autocast(values, {**dict(zip(positional, args, strict=True)), **kwargs})
+    named = _by_name(op, args, kwargs)
+    _, values, biases, _ = _roles(op)
     gradients = [name for name in values + biases if named.get(name) is not None]
     named = {**named, "return_lse": saved[3] is not None, "backend": backend}
     with torch.no_grad():

@@ -1,8 +1,9 @@
 """A validated call with its kernels chosen, ready to run on any data of the same shape."""
 
+import dataclasses
 import math
 import operator
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -43,6 +44,10 @@ def _layout(like: Tensor) -> _Layout:
     return tuple(like.shape), dense_strides(like), like.dtype
 
 
+def _strides(tensors: Iterable[Tensor | None]) -> Hashable:
+    return tuple([tensor.stride() for tensor in tensors if tensor is not None])
+
+
 class Plan:
     """Everything about a call that does not depend on its data."""
 
@@ -57,6 +62,7 @@ class Plan:
 
         meta, self.tensor_count = problem.args, len(spec.tensors)
         self.args_type = type(meta)
+        self._problems = {_strides(meta[: self.tensor_count]): problem}
         self.options = tuple(meta[self.tensor_count :])
         # Args are picked in one step from the caller's values followed by these constants.
         self.constants = (None, *self.options)
@@ -167,10 +173,10 @@ class Plan:
         kind = self.autocast_type
         with torch.accelerator.device_index(self.device.index if self.switches_device else None):
             if kind is None or not torch.is_autocast_enabled(kind):
-                return kernel(self.problem, *call)
+                return kernel(*call)
             torch.set_autocast_enabled(kind, False)
             try:
-                kernel(self.problem, *call)
+                kernel(*call)
             finally:
                 torch.set_autocast_enabled(kind, True)
 
@@ -188,7 +194,7 @@ class Plan:
         if ready:
             self.forward_kernel(self.problem, args, result)
         else:
-            self._run_guarded(self.forward_kernel, args, result)
+            self._run_guarded(self.forward_kernel, self.problem, args, result)
         return result
 
     def backward(
@@ -199,17 +205,31 @@ class Plan:
         upstream = Upstream(grad_out, None if grad_lse is None else grad_lse.contiguous())
         empty = empty_on_current_gpu if self.on_gpu and self._is_ready() else self._empty
         grads = {name: empty(*layout) for name, layout in self.grad_layouts.items()}
-        self._run_guarded(self.backward_kernel, args, result, upstream, grads)
+        problem = self._problem_for(args)
+        self._run_guarded(self.backward_kernel, problem, args, result, upstream, grads)
         return grads
+
+    def _problem_for(self, args: Any) -> Problem:
+        """The problem that is true of saved tensors, which hooks may give back in other strides."""
+        strides = _strides(args[: self.tensor_count])
+        if strides not in self._problems:
+            twins = [
+                None if t is None else _binding.meta_like(t) for t in args[: self.tensor_count]
+            ]
+            relaid = self.args_type(*twins, *self.options)
+            self._problems[strides] = dataclasses.replace(self.problem, args=relaid, memo={})
+        return self._problems[strides]
 
 
 def row_sum(lse: Tensor, row_max: Tensor) -> Tensor:
     return torch.exp(lse - row_max.masked_fill(row_max == -math.inf, 0))
 
 
-def _signature(value: Any) -> Hashable:
+def _signature(name: str, value: Any, indices: Collection[str]) -> Hashable:
     """Everything about an argument that a plan may depend on."""
     if not isinstance(value, Tensor):
+        if name in indices and value is not None:
+            return _binding.host_indices(name, value).shape
         return repr(value)  # Unlike ==, it tells 1 from 1.0 and True, and takes lists.
     if value.layout != torch.strided or value.is_nested:
         return None  # Validation refuses it.
@@ -233,12 +253,13 @@ def find_plan(
 ) -> Plan:
     """The plan for arguments given by name: from the cache, or validated and chosen now."""
     settings = (op, request, gradients, deterministic, backward_only)
-    key = (settings, *named, *map(_signature, named.values()))
+    spec = _registry.op_spec(op)
+    indices = spec.names("index")
+    key = (settings, *named, *[_signature(name, value, indices) for name, value in named.items()])
     plan: Plan | None = _registry.plans.get(key)
     if plan is not None:
         return plan
     with _registry.lock:
-        spec = _registry.op_spec(op)
         problem = _binding.describe_call(
             spec, _binding.bind(spec, (), named), gradients, deterministic
         )

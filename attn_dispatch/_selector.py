@@ -3,6 +3,8 @@
 import functools
 import importlib
 import importlib.metadata
+import inspect
+import operator
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +19,10 @@ from attn_dispatch._kernel import Backend, Direction, Kernel, Problem
 
 @dataclass(frozen=True)
 class Verdict:
-    """One kernel's answer to a problem. It is eligible when there are no reasons."""
+    """One kernel's answer to a problem. It is eligible when there are no reasons.
+
+    `backend`, `direction` and `reasons` are public; the rest serves the selector.
+    """
 
     backend: str
     direction: Direction
@@ -109,8 +114,11 @@ def _limit_reasons(kernel: Kernel, problem: Problem) -> Iterator[str]:
     elif problem.gradients and not kernel.private_lse and "return_lse" not in kernel.options:
         yield "writes no LSE, which a backward needs"
     for name in sorted(undeclared):
-        through_lse = name == "return_lse" and kernel.direction == "backward"
-        yield "takes no gradient through the LSE" if through_lse else f"does not support `{name}`"
+        if name == "return_lse" and kernel.direction == "backward":
+            yield "takes no gradient through the LSE"
+        else:
+            turned_off = getattr(problem.args, name, None) is False
+            yield f"does not support `{name}{'=False' if turned_off else ''}`"
     if kernel.private_lse and "return_stats" in problem.options:
         yield "its statistics come from rounded scores"
     if problem.deterministic and not kernel.deterministic:
@@ -144,7 +152,8 @@ def _judge(
             reasons = (objections,) if isinstance(objections, str) else tuple(objections)
         if reasons:
             return replace(verdict, reasons=reasons)
-        return replace(verdict, rank=kernel.rank(problem) if callable(kernel.rank) else kernel.rank)
+        rank = kernel.rank(problem) if callable(kernel.rank) else kernel.rank
+        return replace(verdict, rank=operator.index(rank))
     except Exception as error:
         return replace(verdict, reasons=(f"its limits are faulty: {describe(error)}",), broken=True)
 
@@ -241,8 +250,16 @@ def _slow_causes(choice: Choice, allowed: Sequence[str] | None) -> Iterator[str]
             )
 
 
+def _callers_level() -> int:
+    """The stack level, for the function that asks, of the nearest code outside the package."""
+    frame, level = inspect.currentframe(), 0
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] == "attn_dispatch":
+        frame, level = frame.f_back, level + 1
+    return level
+
+
 def warn_if_slow(choice: Choice, allowed: Sequence[str] | None) -> None:
     for cause in _slow_causes(choice, allowed):
         if cause not in _warned:
             _warned.add(cause)
-            warnings.warn(f"attn_dispatch: {cause}", BackendWarning, stacklevel=6)
+            warnings.warn(f"attn_dispatch: {cause}", BackendWarning, stacklevel=_callers_level())

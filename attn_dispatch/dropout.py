@@ -13,6 +13,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+__all__ = ["MIX_FIRST", "MIX_SECOND", "PIVOT_STEP", "keep_mask", "threshold"]
+
 MIX_FIRST = 0x7FEB352D
 MIX_SECOND = 0x846CA68B
 PIVOT_STEP = 0x9E3779B9

@@ -5,7 +5,6 @@ from attn_dispatch._device import Device, DeviceProbe
 from attn_dispatch._errors import BackendUnavailable, InvalidInputError
 from attn_dispatch._hookspecs import hookimpl
 from attn_dispatch._kernel import (
-    API_VERSION,
     Backend,
     Direction,
     Kernel,
@@ -25,7 +24,6 @@ from attn_dispatch.ops.spec import OpSpec, TensorArg
 from attn_dispatch.ops.split_k import SplitKArgs
 
 __all__ = [
-    "API_VERSION",
     "Backend",
     "BackendUnavailable",
     "BlockSparseArgs",

@@ -46,7 +46,7 @@ def _value(text: str) -> Any:
         return tuple(map(int, text.split("x")))
     try:
         return ast.literal_eval(text.capitalize() if text in ("true", "false", "none") else text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return text
 
 
@@ -75,7 +75,11 @@ def _tensor(name: str, role: str, text: str, dtype: torch.dtype) -> Any:
 
 def _placeholder(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """A tensor that takes no memory: all True, or all 0."""
-    return torch.full((), dtype == torch.bool, dtype=dtype).expand(*shape)
+    return torch.full((), dtype == torch.bool, dtype=dtype).expand(tuple(shape))
+
+
+def _block_size(named: dict[str, Any]) -> int:
+    return checks.integer("block_size", named.get("block_size", 64), 1)
 
 
 def _implied_queries(named: dict[str, Any]) -> tuple[int, ...]:
@@ -92,9 +96,18 @@ def _implied_queries(named: dict[str, Any]) -> tuple[int, ...]:
         return 1, 1, tokens + math.prod(checks.sizes("grid", named["grid"], 2)), _HEAD_SIZE
     if "block_mask" in named and named["block_mask"].ndim >= 2:
         batch, heads, blocks, _ = (1, 1, *named["block_mask"].shape)[-4:]
-        size = checks.integer("block_size", named.get("block_size", 64), 1)
-        return batch, heads, blocks * size, _HEAD_SIZE
+        return batch, heads, blocks * _block_size(named), _HEAD_SIZE
     return ()
+
+
+def _implied_keys(name: str, before: Sequence[int], named: dict[str, Any]) -> Sequence[int]:
+    """The shape of a key or value tensor that was left out, given that of the tensor before."""
+    if name == "k_jk" and len(before) == named["q"].ndim == 5:
+        return (*before[:2], before[3], *named["q"].shape[3:])
+    if name == "k" and len(before) == 4 and "block_mask" in named and named["block_mask"].ndim > 1:
+        rows, columns = named["block_mask"].shape[-2:]
+        return (*before[:2], max(0, before[2] + (columns - rows) * _block_size(named)), before[3])
+    return before
 
 
 def build(spec: OpSpec[Any], words: Sequence[str] | None, dtype: torch.dtype) -> dict[str, Any]:
@@ -111,9 +124,10 @@ def build(spec: OpSpec[Any], words: Sequence[str] | None, dtype: torch.dtype) ->
             return {**next(iter(spec.cases())).build(Maker(dtype, "cpu")), **named}
         named[first] = _placeholder(shape, dtype)
     for before, name in zip((first, *others), others, strict=False):
-        named.setdefault(name, named[before].detach())
+        like = named[before]
+        named.setdefault(name, _placeholder(_implied_keys(name, like.shape, named), like.dtype))
     if "block_mask" in spec.parameters and "block_mask" not in named:
-        size = checks.integer("block_size", named.get("block_size", 64), 1)
+        size = _block_size(named)
         blocks = [-(-named[name].shape[2] // size) for name in "qk" if named[name].ndim > 2]
         named["block_mask"] = _placeholder((1, *blocks), torch.bool)
     return named

@@ -1,15 +1,17 @@
 """`attn-dispatch check`."""
 
 import os
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import attn_dispatch
-from attn_dispatch import _override
+from attn_dispatch import _override, _registry
 from attn_dispatch.cli._output import check_writable, print_table, progress_bar
 from attn_dispatch.cli.info import environment
+from attn_dispatch.ops._checks import suggestion
 from attn_dispatch.testing import Cell, Outcome, _report, cells, run_cells
 
 
@@ -20,14 +22,29 @@ def _default_workers(matrix: list[Cell]) -> int:
     return max(1, min(os.cpu_count() or 1, 16, memory // (8 << 30))) if on_gpu else 1
 
 
+def _misspellings(backends: Collection[str]) -> Iterator[str]:
+    """Registration lets unknown ops and options pass, since another release may have them."""
+    specs = _registry.ops()
+    for name, backend in _registry.backends().items():
+        for kernel in backend.kernels if name in backends else ():
+            if (spec := specs.get(kernel.op)) is None:
+                yield f"{name} names the unknown op {kernel.op!r}.{suggestion(kernel.op, specs)}"
+                continue
+            biases = (f"grad:{bias}" for bias in spec.names("bias"))
+            known = {*spec.parameters, *biases, "return_lse", "return_stats"}
+            for option in sorted(set(kernel.options) - known):
+                yield f"{name} declares the unknown option {option!r}.{suggestion(option, known)}"
+
+
 def _problems(outcomes: list[Outcome], backend: str | None) -> list[str]:
     ran = {o.cell.backend for o in outcomes if o.status in ("passed", "interpreted", "failed")}
     reasons = {status.name: status.reason for status in attn_dispatch.backends()}
     problems = [
-        f"{name} ran nothing: {reasons.get(name) or 'it takes none of the cases asked for'}"
+        f"{name} ran nothing: {reasons.get(name) or 'it takes no case asked for, or there is none'}"
         for name in _override.parse(backend) or ()
         if name not in ran
     ]
+    problems += dict.fromkeys(_misspellings(_override.parse(backend) or ()))
     if failures := sum(outcome.status == "failed" for outcome in outcomes):
         problems.append(f"{failures} of {len(outcomes)} cells failed")
     return problems or ([] if ran else ["no backend ran anything"])
@@ -39,7 +56,8 @@ def check(
     op: Annotated[str | None, typer.Option(help="Only this op.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Only a few cases of each op.")] = False,
     random: Annotated[
-        int, typer.Option(min=0, help="Run this many seeded random cases of each op instead.")
+        int,
+        typer.Option(min=0, help="Run this many seeded random cases of each built-in op instead."),
     ] = 0,
     workers: Annotated[int | None, typer.Option(min=1, help="Processes to run in.")] = None,
     json_file: Annotated[Path | None, typer.Option("--json", help="Save every cell here.")] = None,

@@ -224,3 +224,16 @@ def test_meta_tensors_give_shapes():
     call = sample("split_k", "left_padding", device="meta")
     out, lse = ad.split_k(**call, return_lse=True)
     assert (out.shape, out.is_meta, lse.shape) == (call["q"].shape, True, call["q"].shape[:-1])
+
+
+def test_a_backward_is_told_the_strides_that_saved_tensor_hooks_give_back():
+    seen = []
+    spy = kernel("split_k", "backward", run=lambda problem, args, *_: seen.append((problem, args)))
+    q, k, v = sample("split_k").values()
+    k = k.mT.contiguous().mT.requires_grad_()
+    with backend("spy", spy):
+        for hook in (torch.Tensor.detach, torch.Tensor.contiguous) * 2:
+            with torch.autograd.graph.saved_tensors_hooks(hook, lambda tensor: tensor):
+                ad.split_k(q, k, v).sum().backward()
+    assert [problem.args.k.stride() for problem, _ in seen] == [args.k.stride() for _, args in seen]
+    assert seen[0][0].memo is seen[2][0].memo is not seen[1][0].memo

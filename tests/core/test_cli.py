@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import sys
 
@@ -46,6 +47,8 @@ VIDEO = "sliding_tile q=1x24x69120x128 canvas=18x48x80 tile=6x8x8 window=3x3x5 o
         (f"{VIDEO} --device A100 --train", "backward triton: chosen"),
         (f"{VIDEO} --device mi300x", "forward triton: chosen"),
         (f"{VIDEO} --device 910b", "forward ascend: chosen"),
+        ("floyd q=1x2x4x6x8 --device cpu", "reference: chosen"),
+        ("block_sparse block_mask=2x4x8 --device cpu", "reference: chosen"),
         (f"{VIDEO} --device cpu", "forward reference: chosen"),
         ("floyd q=1x6x200x200x64 --device h100 --dtype fp64", "not torch.float64"),
         ("floyd q=1x1x256x256x64 softcap=30 --device 910b", "does not support `softcap`"),
@@ -76,6 +79,8 @@ def test_explain_fails_when_nothing_can_serve(run):
         ("explain floid", "Did you mean 'floyd'"),
         ("explain floyd q", "expected NAME=VALUE"),
         ("explain floyd q=big", "a shape such as"),
+        ("explain split_k q=[]", "`q` has shape []"),
+        ("explain split_k scale={[]}", "`scale` is"),
         ("explain floyd q=2x3", "`q` has shape [2, 3]"),
         ("explain floyd backend=triton", "unknown option `backend`"),
         ("explain floyd mask=@none.pt", "cannot be read"),
@@ -165,3 +170,14 @@ def test_demo_runs_every_op(run):
     code, text, _ = run("demo")
     assert code == 0
     assert all(op in text for op in OPS)
+
+
+def test_check_points_out_misspelt_ops_and_options(run):
+    typo = kernel("split_k", options={"kv_len"})
+    with backend("typos", typo, dataclasses.replace(typo, op="splitk")):
+        code, _, error = run("check --backend typos --device cpu --quick")
+    assert (code, "Did you mean 'kv_lens'" in error, "Did you mean 'split_k'" in error) == (
+        1,
+        True,
+        True,
+    )

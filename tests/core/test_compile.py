@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from helpers import OPS, backend, kernel, leaves, sample
@@ -127,3 +128,37 @@ def test_export_and_make_fx_record_the_op():
     Decode()(q, k, v)
     for traced in (torch.export.export(Decode(), (q, k, v)).module(), make_fx(Decode())(q, k, v)):
         assert torch.equal(traced(2 * q, k, v), Decode()(2 * q, k, v))
+
+
+def test_an_export_without_gradients_says_so_in_a_backward():
+    q, k, v = sample("split_k").values()
+    traced = make_fx(lambda q, k, v: ad.split_k(q, k, v))(q, k, v)
+    with pytest.raises(RuntimeError, match="traced with gradients for nothing"):
+        traced(q.requires_grad_(), k, v).sum().backward()
+
+
+def test_numpy_scalars_compile():
+    def attend(q, window, scale):
+        return ad.sliding_chunk_2d(q, q, q, grid=(4, 6), window=window, scale=scale)
+
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    q = torch.randn(1, 2, 24, 8, requires_grad=True)
+    for options in ((np.int64(2), 1 / np.sqrt(16)), (np.int64(1), np.float64(2))):
+        grads = (torch.autograd.grad(f(q, *options).square().sum(), q) for f in (compiled, attend))
+        torch.testing.assert_close(*grads)
+
+
+def test_a_compiled_forward_mode_derivative_is_an_error_not_zero():
+    q, k, v = sample("split_k").values()
+
+    def tangent(q):
+        return torch.func.jvp(lambda x: ad.split_k(x, k, v), (q,), (q,))[1]
+
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.compile(tangent, backend="aot_eager")(q)
+
+
+def test_a_misspelt_option_raises_our_error_from_compiled_code():
+    compiled = torch.compile(lambda call: ad.call("split_k", **call, casual=True), backend="eager")
+    with pytest.raises(ad.InvalidInputError, match="Did you mean 'causal'"):
+        compiled(sample("split_k"))

@@ -150,7 +150,30 @@ def test_a_plugin_adds_an_op_that_is_called_compiled_and_checked():
             lambda x: ad.call("pool", x, temperature=2.0), fullgraph=True, backend="eager"
         )
         assert torch.equal(compiled(x), out)
+        with pytest.raises(ad.InvalidInputError, match="`temperature` is a tensor"):
+            ad.call("pool", x, temperature=torch.tensor(2.0))
         assert [o.status for o in run_cells(cells(op="pool"))] == ["passed", "declined"]
     assert torch.equal(out, formula(PoolArgs(x, 2.0))[0])
     with pytest.raises(ad.InvalidInputError, match="unknown op"):
         ad.call("pool", x, temperature=2.0)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"rank": "10"},
+        {"run": "module:f"},
+        {"dtypes": ["float32"]},
+        {"options": "mask"},
+        {"targets": ["cpu"]},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_a_malformed_kernel_record_names_its_field(fields):
+    with pytest.raises(TypeError, match=f"^{next(iter(fields))} is"):
+        kernel(**fields)
+
+
+def test_one_architecture_is_not_taken_for_a_set_of_letters():
+    with pytest.raises(TypeError, match="architectures is a string"):
+        Target("cuda", architectures="sm_90")

@@ -133,6 +133,7 @@ def test_backward_is_chosen_at_call_time():
         ({"requires": {"no-such-package": ">=1"}}, {}, "which is not installed"),
         ({"check": lambda problem: ["too small", "too odd"]}, {}, "too small; too odd"),
         ({"check": lambda problem: 1 / 0}, {}, "its limits are faulty: ZeroDivisionError"),
+        ({"rank": lambda problem: None}, {}, "its limits are faulty: TypeError"),
         ({"private_lse": True}, {"return_stats": True}, "rounded scores"),
     ],
 )
@@ -307,3 +308,20 @@ def test_calls_that_differ_in_anything_but_data_get_their_own_problem():
             real.stride(),
             real.dtype,
         )
+
+
+def test_a_repeated_tensor_takes_the_short_way_and_new_lists_share_a_plan(monkeypatch):
+    q, k, _ = sample("split_k").values()
+    _registry.plans.clear()
+    for length in range(5):
+        ad.split_k(q, k, k, kv_lens=[length, 9])
+    assert len(_registry.plans) == 1
+    wanted = ad.split_k(q, k, k)
+    monkeypatch.delattr(ad._dispatch, "_new_call")
+    assert torch.equal(ad.split_k(q, k, k), wanted)
+
+
+def test_a_warning_points_at_the_callers_line(call, fresh_warnings):
+    with pretend_device(ACCELERATOR), pytest.warns(ad.BackendWarning) as caught:
+        ad.call("floyd", **call)
+    assert caught[0].filename == __file__

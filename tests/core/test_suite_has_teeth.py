@@ -1,5 +1,6 @@
 """The conformance suite must catch each deliberately wrong plugin, and pass textbook arithmetic."""
 
+import dataclasses
 import math
 
 import pytest
@@ -43,6 +44,10 @@ WRONG = {
     ),
     "dropped causal": (with_args("split_k", lambda a: a._replace(causal=False)), "out errs"),
     "dropped dropout": (with_args("floyd", lambda a: a._replace(seed=None), "backward"), "grad_q"),
+    "never causal, with no options": (
+        dataclasses.replace(with_args("split_k", lambda a: a._replace(causal=False)), options=()),
+        "out errs",
+    ),
     "wrong order": (with_args("sliding_tile", lambda a: a._replace(order="raster")), "out errs"),
     "base-2 lse": (followed_by("split_k", lambda a, r: r.lse.div_(math.log(2))), "lse errs"),
     "output 1% off": (followed_by("floyd", lambda a, r: r.out.mul_(1.01)), "out errs"),

@@ -64,6 +64,11 @@ def cases() -> Iterator[Case]:
     yield Case("short_blocks_64", lambda m: _short_blocks(m, 64), (HALF, BRAIN))
     yield Case("short_blocks_128", lambda m: _short_blocks(m, 128), (HALF, BRAIN), quick=True)
     yield Case("short_blocks_256", lambda m: _short_blocks(m, 256), (HALF, BRAIN))
+    yield Case(
+        "block_size_alone",
+        lambda m: _blocks(m, (1, 2, 256, 64), (2, 2, 2), 0.7) | {"block_size": 128},
+        (HALF,),
+    )
     yield Case("short_blocks_24", lambda m: _short_blocks(m, 24), (HALF,))
     yield Case(
         "real_magnitudes",

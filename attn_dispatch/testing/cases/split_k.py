@@ -1,13 +1,14 @@
 """Conformance cases for split_k."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from attn_dispatch.testing._case import Case, Maker, pad_with_nan
-from attn_dispatch.testing.cases._common import BRAIN, HALF, shared_cases
+from attn_dispatch.testing.cases._common import BRAIN, HALF, SINGLE, shared_cases
 
 
 def cache(
@@ -63,6 +64,20 @@ def _on_host(make: Maker) -> dict[str, Any]:
     }
 
 
+# A kernel that declares few options is still held to each of them, and to the default `causal`.
+_ALONE: dict[str, Callable[[Maker], dict[str, Any]]] = {
+    "causal_alone": lambda m: {},
+    "not_causal_alone": lambda m: {"causal": False},
+    "starts_alone": lambda m: {"kv_starts": m.ints([70, 0])},
+    "splits_alone": lambda m: {"num_splits": 2},
+    "pages_alone": lambda m: {"page_table": m.ints([[1, 0], [1, 1]])},
+}
+
+
+def _one_option(name: str, make: Maker) -> dict[str, Any]:
+    return make.qkv(2, 4, 3, 64, kv_heads=2, kv_length=128) | _ALONE[name](make)
+
+
 def _split(count: int) -> Case:
     return Case(
         f"splits_{count}", lambda m: cache(m, 300, [300, 70]) | {"num_splits": count}, (HALF,)
@@ -83,6 +98,12 @@ def cases() -> Iterator[Case]:
     yield Case("many_queries", lambda m: cache(m, 80, [80], queries=70, heads=2), (HALF,))
     yield Case("expanded_heads", _expanded, (HALF, BRAIN))
     yield Case("lengths_on_host", _on_host, (HALF,))
+    yield from (
+        Case(
+            name, functools.partial(_one_option, name), (HALF, SINGLE), quick=name == "causal_alone"
+        )
+        for name in _ALONE
+    )
     yield from map(_split, (1, 3, 1000))
     yield Case(
         "paged", lambda m: paged(m, cache(m, 160, [160, 17, 0]), 16), quick=True, replay=True
