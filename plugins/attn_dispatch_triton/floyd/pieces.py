@@ -43,7 +43,7 @@ class Piece(NamedTuple):
         return tensor
 
     def cut_args(self, args: FloydArgs) -> FloydArgs:
-        tensors = zip(AXES.values(), args, strict=False)
+        tensors = zip(AXES.values(), args[:7], strict=True)
         parts = [None if tensor is None else self.cut(tensor, axes) for axes, tensor in tensors]
         return FloydArgs._make((*parts, *args[len(parts) :]))
 
