@@ -81,7 +81,7 @@ def test_main_loops_use_tensor_cores_and_asynchronous_loads(name, architecture, 
 @pytest.mark.parametrize(
     ("name", "other"),
     [
-        ("block_sparse", blocks(1, batch=3, heads=16, kv_heads=1)),
+        ("block_sparse", blocks(16, batch=3, heads=16, kv_heads=1)),
         ("block_sparse", blocks(1025, heads=1, kv_heads=1)),
         ("sliding_tile", tiles((7, 17, 32), [(1, 3, 1), (2, 1, 4)], text=16, batch=2)),
         ("sliding_chunk_2d", chunks(grid=(32, 24), window=8, num_global=16, mode="cyclic")),
