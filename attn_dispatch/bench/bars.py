@@ -18,7 +18,7 @@ HIGHER_IS_BETTER = ("speed", "rate")
 # A training step this close to that of an op that does nothing is bound by the host.
 NO_OP_MARGIN = 1.3
 # "About ten times" the cost for ten times the tokens. A larger grid has less border, so its
-# useful work alone grows by up to 10.8.
+# useful work alone grows by up to 10.9.
 TENFOLD = 12.0
 
 

@@ -95,7 +95,7 @@ def _automatic_splits(lanes: int, tiles: int, ragged: bool, chip: int, programs:
         # Parts that are short even in the longest row need no balancing.
         splits = max(splits, cdiv(tiles, SHORT_PART))
         return splits if splits == 1 or lanes * splits <= 2 * programs else None
-    thin_last_wave = lanes > programs and 0 < lanes % programs < GOOD_FILL * chip
+    thin_last_wave = lanes > programs and 0 < lanes % programs < chip
     return None if thin_last_wave and tiles > SHORT_PART else splits
 
 
