@@ -34,15 +34,10 @@ class BackwardConsumer {
     while (true) {
       const auto announced = items.wait(0, kBoth);
       const KeyItem& item = storage_.items[announced.slot];
-      const int batch = uniform(item.batch);
-      if (warp_agrees(batch < 0)) return;
-      const int kv_head = uniform(item.kv_head), group_member = uniform(item.group_member);
+      if (warp_agrees(item.batch < 0)) return;
       unit_ = {uniform(item.keys[consumer_].bits)};
       const StepOrder order(uniform(item.steps), consumer_);
-      items.release(announced);
-      items.advance(1);
-
-      if (group_member == 0) {
+      if (warp_agrees(item.group_member == 0)) {
         grad_k_.clear();
         grad_v_.clear();
         keys.wait(kept);
@@ -50,10 +45,12 @@ class BackwardConsumer {
       if (order.shared > 0) take_shared_steps(order.shared);
       take_own_steps(order);
       queries_.advance(order.slots());
-      if (group_member == params_.stream.group - 1) {
+      if (warp_agrees(item.group_member == params_.stream.group - 1)) {
         keys.release(kept);
-        store(batch, kv_head);
+        store(item.batch, item.kv_head);
       }
+      items.release(announced);
+      items.advance(1);
     }
   }
 
@@ -80,7 +77,7 @@ class BackwardConsumer {
       const auto ticket = queries_.wait(step, kBoth);
       const int slot = ticket.slot, unit = storage_.units[slot];
       Weights weights, grad_scores;
-      differentiate(slot, weights, grad_scores);
+      differentiate(step, slot, weights, grad_scores);
       start_grad_v(slot, weights);
       wait_for_exchange();
       grad_scores.store(storage_.grad_scores[step & 1], first_row());
@@ -109,7 +106,7 @@ class BackwardConsumer {
       const auto ticket = queries_.wait(order.place(step), consumer_);
       const int slot = ticket.slot, unit = storage_.units[slot];
       Weights weights, grad_scores;
-      differentiate(slot, weights, grad_scores);
+      differentiate(step, slot, weights, grad_scores);
       start_grad_v(slot, weights);
       start_grad_k(slot, grad_scores);
       auto& staged = storage_.grad_scores[own_steps_++ & 1];
@@ -129,12 +126,15 @@ class BackwardConsumer {
   }
 
   // Recomputes the softmax weights, and finds the gradient of the scaled scores.
-  __device__ __forceinline__ void differentiate(int slot, Weights& weights, Weights& grad_scores) {
+  __device__ __forceinline__ void differentiate(int step, int slot, Weights& weights,
+                                                Weights& grad_scores) {
     Scores scores, grad_weights;
-    start_matmul<T, kHeadSize>(scores, Into::kOverwrite, operand<Major::K>(storage_.k, first_row()),
+    // The shift gives 0. It stops ptxas from hoisting 16 descriptors, for which there are no
+    // registers.
+    const int row = first_row() + (step >> 30);
+    start_matmul<T, kHeadSize>(scores, Into::kOverwrite, operand<Major::K>(storage_.k, row),
                                operand<Major::K>(storage_.q[slot]));
-    start_matmul<T, kHeadSize>(grad_weights, Into::kOverwrite,
-                               operand<Major::K>(storage_.v, first_row()),
+    start_matmul<T, kHeadSize>(grad_weights, Into::kOverwrite, operand<Major::K>(storage_.v, row),
                                operand<Major::K>(storage_.grad_out[slot]));
     const RowStats& stats = storage_.stats[slot];
     auto of_query = [](const float* values, int i) {

@@ -37,7 +37,7 @@ struct QueryStreamStorage {
     query_ring.init(1);
     item_ring.init(1);
     key_ring.init(1);
-    exchange.init(kConsumerWarps);
+    exchange.init(kConsumerThreads);
   }
 };
 
@@ -107,8 +107,9 @@ class QueryStream {
 
   __device__ __forceinline__ void announce(const KeyItem& item) {
     const int slot = items_.acquire();
-    if (lane_index() == 0) storage_.items[slot] = item;
-    items_.full(slot, kBoth).arrive_warp();
+    if (!cute::elect_one_sync()) return;
+    storage_.items[slot] = item;
+    items_.full(slot, kBoth).arrive_expecting(0);
   }
 
   __device__ __forceinline__ void load_keys(const KeyItem& item) {

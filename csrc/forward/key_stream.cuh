@@ -97,7 +97,7 @@ __device__ __forceinline__ void stream_part(const KeyStreamParams<Schedule>& par
   if constexpr (kKeys) {
     const int slot = ring.acquire();
     if (threadIdx.x == 0) storage.items[slot].batch = -1;
-    ring.full(slot, kBoth).arrive_warp();
+    if (lane_index() == 0) ring.full(slot, kBoth).arrive_expecting(0);
   }
 }
 

@@ -9,7 +9,7 @@ namespace attn {
 
 constexpr int kWarpgroupThreads = 128;
 constexpr int kConsumers = 2;
-constexpr int kConsumerWarps = 4 * kConsumers;
+constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
 constexpr int kBlockThreads = (1 + kConsumers) * kWarpgroupThreads;
 
 // Hardware barriers: one for each consumer, then this one.
@@ -38,14 +38,13 @@ struct Barrier {
   __device__ void init(int arrivals) { Cutlass::init(&state, arrivals); }
   __device__ void arrive_expecting(int bytes) { Cutlass::arrive_and_expect_tx(&state, bytes); }
 
-  // One lane arrives for its warp, `count` times.
+  // Every lane arrives, `count` times. One lane could speak for the warp, but racecheck cannot
+  // follow that.
   __device__ void arrive_warp(int count = 1) {
     __syncwarp();
-    if (lane_index() == 0) {
-      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&state)),
-                   "r"(count)
-                   : "memory");
-    }
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&state)),
+                 "r"(count)
+                 : "memory");
   }
 
   __device__ void wait(uint32_t parity) {

@@ -15,7 +15,7 @@ struct Ring {
 
   __device__ void init(int writers) {
     for (Barrier& barrier : full) barrier.init(writers);
-    for (Barrier& barrier : empty) barrier.init(kConsumerWarps);
+    for (Barrier& barrier : empty) barrier.init(kConsumerThreads);
   }
 };
 

@@ -29,11 +29,12 @@ class SlidingTileSchedule {
  public:
   static constexpr bool kPairsShortUnits = false;
 
-  // A box of video units, then text units.
+  // A box of video units, the text units, and a second box that differs from the first only in w.
   struct List : Visits {
     int origin;
     Extent extent;
     int end;  // Of the valid tokens.
+    int rest_origin, rest_width;
   };
 
   explicit SlidingTileSchedule(const AttnCall& call)
@@ -71,20 +72,31 @@ class SlidingTileSchedule {
     return layout_.unit(grid_.flatten(tile_of(rank) * tile_units_ + within));
   }
 
+  // Members in different tiles of one row share the overlap of their windows.
   ATTN_HOST_DEVICE List list(int batch, int head, int pair, int member) const {
     List mine = unshared_list(batch, head, pair, member);
     const List other = unshared_list(batch, head, pair, 1 - member);
-    const bool same = mine.count == other.count && mine.origin == other.origin &&
-                      mine.extent.h == other.extent.h && mine.extent.w == other.extent.w;
-    mine.shared = same ? mine.count : 0;
+    const int first = larger(mine.origin, other.origin);
+    const int width = smaller(mine.origin + mine.extent.w, other.origin + other.extent.w) - first;
+    if (mine.count && other.count && width > 0 && mine.extent.t == other.extent.t &&
+        mine.extent.h == other.extent.h) {
+      // Both ends of a window move the same way, so the rest lies on one side of the overlap.
+      mine.rest_origin = mine.origin < first ? mine.origin : first + width;
+      mine.rest_width = mine.extent.w - width;
+      mine.origin = first;
+      mine.extent.w = width;
+      mine.shared = mine.count - mine.extent.t * mine.extent.h * mine.rest_width;
+    }
     return mine;
   }
 
   ATTN_HOST_DEVICE Visit visit(const List& list, int i) const {
     if (i >= list.count) return {Unit::absent(layout_.tokens)};
-    const int video = list.extent.volume();
-    if (i >= video) return {Unit::before(list.end, video_units_ + i - video)};
-    return {layout_.unit(list.origin + grid_.flatten(list.extent.unflatten(i)))};
+    const int text = list.extent.volume(), rest = text + count_units(list.end) - video_units_;
+    if (i >= text && i < rest) return {Unit::before(list.end, video_units_ + i - text)};
+    const Extent box{list.extent.t, list.extent.h, i < text ? list.extent.w : list.rest_width};
+    const Extent at = box.unflatten(i < text ? i : i - rest);
+    return {layout_.unit((i < text ? list.origin : list.rest_origin) + grid_.flatten(at))};
   }
 
  private:
@@ -107,7 +119,7 @@ class SlidingTileSchedule {
   }
 
   ATTN_HOST_DEVICE List unshared_list(int batch, int head, int pair, int member) const {
-    List list{{0, 0}, 0, grid_, end_of(kVisitedSide, batch)};
+    List list{{0, 0}, 0, grid_, end_of(kVisitedSide, batch), 0, 0};
     if (kept(batch, pair, member).empty()) return list;
     if (pair >= text_pairs_) {
       const Extent at = tile_of(2 * (pair - text_pairs_) + member);

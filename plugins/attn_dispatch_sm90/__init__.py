@@ -2,12 +2,21 @@
 
 import functools
 
-from attn_dispatch.plugin import Backend, Kernel, Target, hookimpl
+from attn_dispatch.plugin import Backend, Kernel, Problem, Target, hookimpl
 from attn_dispatch_sm90 import calls, library, limits
+
+ABOVE_TRITON, BELOW_TRITON = 200, 90
+
+
+def _forward_rank(problem: Problem) -> int:
+    # At head size 64 the softmax is the limit, and Triton's many small blocks hide it better than
+    # two warpgroups do, unless there is padding for us to skip.
+    softmax_bound = problem.head_size == 64 and "kv_block_sizes" not in problem.options
+    return BELOW_TRITON if softmax_bound else ABOVE_TRITON
+
 
 _kernel = functools.partial(
     Kernel,
-    rank=200,
     targets=(Target(type="cuda", vendor="nvidia", architectures=("sm_90",)),),
     dtypes=tuple(calls.DTYPES),
     head_sizes=(64, 128),
@@ -26,11 +35,11 @@ _block_sparse = functools.partial(
 )
 
 KERNELS = (
-    _sliding_tile(direction="forward", run=calls.forward, deterministic=True),
-    _block_sparse(direction="forward", run=calls.forward, deterministic=True),
+    _sliding_tile(direction="forward", run=calls.forward, rank=_forward_rank, deterministic=True),
+    _block_sparse(direction="forward", run=calls.forward, rank=_forward_rank, deterministic=True),
     # Blocks add into the gradient of q in whatever order they run.
-    _sliding_tile(direction="backward", run=calls.backward),
-    _block_sparse(direction="backward", run=calls.backward),
+    _sliding_tile(direction="backward", run=calls.backward, rank=ABOVE_TRITON),
+    _block_sparse(direction="backward", run=calls.backward, rank=ABOVE_TRITON),
 )
 
 

@@ -89,8 +89,8 @@ extern "C" void count_meetings(const AttnCall* call, int batch, int head, uint8_
 }
 
 // Whether each member finds every step of its own in the ring slot that the producer gave it.
-extern "C" bool ring_orders_agree(int shared, int first, int second, int units_per_step) {
-  const PairSteps steps = PairSteps::of({first, shared}, {second, shared}, units_per_step);
+extern "C" bool ring_orders_agree(int shared, int first, int second, int visits_per_step) {
+  const PairSteps steps = PairSteps::of({first, shared}, {second, shared}, visits_per_step);
   std::vector<std::pair<int, int>> slots;
   for (int step = 0; step <= steps.longest(); ++step) {
     for (int member = 0; member < 2; ++member) {
@@ -100,10 +100,10 @@ extern "C" bool ring_orders_agree(int shared, int first, int second, int units_p
   for (int member = 0; member < 2; ++member) {
     const StepOrder order(steps, member);
     const int visits = member ? second : first;
-    if (order.slots() != int(slots.size()) || order.mine != ceil_div(visits, units_per_step)) {
+    if (order.slots() != int(slots.size()) || order.mine != ceil_div(visits, visits_per_step)) {
       return false;
     }
-    if (smaller(order.shared * units_per_step, larger(first, second)) > shared) return false;
+    if (smaller(order.shared * visits_per_step, larger(first, second)) > shared) return false;
     for (int step = 0; step < order.mine; ++step) {
       if (slots.at(order.place(step)) != std::pair(step, order.audience(step))) return false;
     }

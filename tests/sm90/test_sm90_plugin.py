@@ -7,6 +7,7 @@ import torch
 
 import attn_dispatch as ad
 from attn_dispatch_sm90 import KERNELS, calls
+from attn_dispatch_triton.limits import RANK as TRITON_RANK
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -50,6 +51,18 @@ def test_limits_have_reasons():
     assert "runs of 64 tokens" in reasons(tiles((6, 16, 16), (6, 8, 8), batch=2**25))
     assert "block_size is 32" in reasons(blocks(1000, 32))
     assert "a sequence has" in reasons(blocks(2**29 + 1, 256))
+
+
+def test_only_a_softmax_bound_forward_yields_to_triton():
+    def ranks(problem):
+        kernels = [kernel for kernel in KERNELS if kernel.op == problem.op]
+        return {k.direction: k.rank(problem) if callable(k.rank) else k.rank for k in kernels}
+
+    narrow = blocks(1000, 64)
+    assert ranks(narrow)["forward"] < TRITON_RANK < ranks(narrow)["backward"]
+    padded = dataclasses.replace(narrow, options=frozenset({"kv_block_sizes"}))
+    for problem in padded, tiles((6, 16, 16), (6, 8, 8)):
+        assert min(ranks(problem).values()) > TRITON_RANK
 
 
 def test_aligned_views_are_read_in_place():

@@ -45,6 +45,7 @@ def assert_covers_exactly(host, op, direction, queries, keys, **options):
     ("canvas", "tile", "window", "text", "text_len"),
     [
         ((4, 12, 28), (4, 4, 4), [(1, 3, 5), (1, 1, 3)], 0, None),
+        ((12, 8, 24), (4, 4, 4), [(3, 1, 3), (1, 2, 5)], 70, [66, 1]),
         ((10, 8, 16), (2, 8, 8), [(3, 1, 1), (5, 1, 2)], 130, [65, 0]),
         ((6, 16, 12), (6, 8, 4), [(1, 1, 1), (1, 2, 1)], 70, [-4, 2**40]),
         ((64, 3, 6), (32, 1, 6), [(1, 1, 1), (2, 3, 1)], 1, None),
@@ -73,8 +74,8 @@ def test_block_sparse(host, direction, block_size, planes):
     assert_covers_exactly(host, block_sparse, direction, *lengths, **options)
 
 
-@pytest.mark.parametrize("units_per_step", [1, 2])
-def test_consumers_find_their_steps_in_the_ring(host, units_per_step):
+@pytest.mark.parametrize("visits_per_step", [1, 2])
+def test_consumers_find_their_steps_in_the_ring(host, visits_per_step):
     for first, second in itertools.product(range(9), repeat=2):
         for shared in range(min(first, second) + 1):
-            assert host.ring_orders_agree(shared, first, second, units_per_step)
+            assert host.ring_orders_agree(shared, first, second, visits_per_step)
