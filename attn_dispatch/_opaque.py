@@ -101,7 +101,7 @@ def _ticket(settings: tuple[_override.Request, bool]) -> Tensor:
     with _settings_lock:
         if settings not in _settings:
             _settings.append(settings)
-        return torch.tensor(_settings.index(settings), device="cpu")
+        return torch.full((), _settings.index(settings), device="cpu")
 
 
 def _current_settings(backend: object) -> tuple[_override.Request, bool]:
@@ -130,6 +130,12 @@ def _fake_forward(op: str, structure: str, *call: Any) -> list[Tensor]:
     return [*returned, torch.empty((), dtype=torch.int64, device="cpu")] if gradients else returned
 
 
+def _shaped_like(argument: Tensor, grad: Tensor) -> Tensor:
+    """Drop the axes of size 1 that the core put in front of the argument."""
+    added = grad.ndim - argument.ndim
+    return grad[(0,) * added] if added else grad
+
+
 def _backward(op: str, structure: str, *call: Any) -> list[Tensor]:
     *lists, gradients, seed, ticket, out, lse, grad_out, grad_lse = call
     named = _unpack(structure, *lists)
@@ -142,7 +148,7 @@ def _backward(op: str, structure: str, *call: Any) -> list[Tensor]:
     with torch.no_grad():
         args = plan.args(tuple(named.values()), seed)
         grads = plan.backward(args, Result(out, lse.contiguous()), grad_out, grad_lse)
-    return [grads[name][(0,) * (grads[name].ndim - named[name].ndim)] for name in _names(gradients)]
+    return [_shaped_like(named[name], grads[name]) for name in _names(gradients)]
 
 
 def _fake_backward(op: str, structure: str, *call: Any) -> list[Tensor]:

@@ -20,13 +20,10 @@ from attn_dispatch.ops._checks import suggestion
 from attn_dispatch.ops.spec import OpSpec
 
 DISTRIBUTION = "attn-dispatch"
-_BUILT_IN_OPS: tuple[OpSpec[Any], ...] = (
-    floyd.SPEC,
-    block_sparse.SPEC,
-    sliding_tile.SPEC,
-    sliding_chunk_2d.SPEC,
-    split_k.SPEC,
-)
+_BUILT_IN_OPS: dict[str, OpSpec[Any]] = {
+    module.SPEC.name: module.SPEC
+    for module in (floyd, block_sparse, sliding_tile, sliding_chunk_2d, split_k)
+}
 _HOOKS = sorted(name for name in vars(_hookspecs) if name.startswith("attn_dispatch_"))
 
 T = TypeVar("T")
@@ -151,7 +148,7 @@ def _validate(plugin: Plugin) -> None:
             )
         if not all(isinstance(kernel, Kernel) for kernel in backend.kernels):
             raise BackendUnavailable(f"the kernels of {backend.name!r} are not all Kernel records")
-    owners = {("op", spec.name): DISTRIBUTION for spec in _BUILT_IN_OPS}
+    owners = {("op", name): DISTRIBUTION for name in _BUILT_IN_OPS}
     for other in (*_plugins, plugin):
         names = [("backend", b.name) for b in other.backends] + [("op", s.name) for s in other.ops]
         for kind, name in names:
@@ -166,11 +163,12 @@ def backends() -> dict[str, Backend]:
 
 
 def ops() -> dict[str, OpSpec[Any]]:
-    contributed = [spec for plugin in plugins() for spec in plugin.ops]
-    return {spec.name: spec for spec in (*_BUILT_IN_OPS, *contributed)}
+    return _BUILT_IN_OPS | {spec.name: spec for plugin in plugins() for spec in plugin.ops}
 
 
 def op_spec(name: object) -> OpSpec[Any]:
+    if isinstance(name, str) and name in _BUILT_IN_OPS:
+        return _BUILT_IN_OPS[name]
     known = ops()
     if not isinstance(name, str) or name not in known:
         came = repr(name) if isinstance(name, str) else f"of type {type(name).__name__}"
