@@ -9,31 +9,35 @@ import torch
 pytest.importorskip("triton")
 
 
-def model_call(size, head_size=64, dtype=torch.bfloat16, train=True):
+def model_call(size, head_size=64, dtype=torch.bfloat16):
     """Slices of one projection and a padding mask."""
     projection = torch.empty(1, size, size, 5, 2, head_size, dtype=dtype, device="meta")
-    tensors = [part.requires_grad_(train) for part in projection.permute(3, 0, 4, 1, 2, 5)]
+    tensors = [part.requires_grad_() for part in projection.permute(3, 0, 4, 1, 2, 5)]
     return tensors, torch.ones(1, 1, size, 1, size, dtype=torch.bool)
 
 
 @pytest.mark.parametrize(
-    ("architecture", "size", "head_size", "dtype"),
+    ("architecture", "head_size", "dtype", "biased"),
     [
-        ("sm_90", 70, 128, torch.float16),
-        ("sm_90", 70, 128, torch.float32),
-        ("sm_80", 70, 64, torch.bfloat16),
-        ("sm_86", 70, 128, torch.bfloat16),
-        ("sm_86", 20, 128, torch.float32),
-        ("gfx942", 70, 64, torch.bfloat16),
-        ("gfx942", 70, 128, torch.float16),
-        ("gfx942", 20, 128, torch.float32),
+        ("sm_90", 64, torch.bfloat16, False),
+        ("sm_90", 128, torch.float16, True),
+        ("sm_80", 64, torch.bfloat16, False),
+        ("sm_80", 128, torch.float16, False),
+        ("sm_80", 128, torch.float32, True),
+        ("sm_86", 128, torch.bfloat16, True),
+        ("sm_86", 128, torch.float32, True),
+        ("gfx942", 128, torch.bfloat16, True),
+        ("gfx942", 128, torch.float32, True),
     ],
     ids=str,
 )
-def test_the_hungriest_call_fits_in_shared_memory(architecture, size, head_size, dtype):
+def test_the_hungriest_call_fits_in_shared_memory(architecture, head_size, dtype, biased):
+    """With a full mask and fp32 scores. A bias brings smaller tiles, so some go without."""
+    size = 128
     tensors, _ = model_call(size, head_size, dtype)
-    bias = torch.zeros(size, size, size)
-    options = {"mask": bias == 0, "bias": bias, "softcap": 30.0, "dropout_p": 0.1}
+    bias = torch.zeros(size, size, dtype=torch.float64)
+    options = {"mask": bias == 0, "bias": bias if biased else None, "softcap": 30.0}
+    options["dropout_p"] = 0.1
     kernels = aot.compile_call(architecture, "floyd", *tensors, return_lse=True, **options)
     assert len(kernels) == 7
     limit = aot.DEVICES[architecture].shared_memory

@@ -14,7 +14,8 @@ from attn_dispatch_triton.floyd.plan import Plan, aligned_args, by_i, by_k, scor
 from attn_dispatch_triton.launch import aligned
 from attn_dispatch_triton.limits import dot_precision
 
-BUDGET_IN_INPUTS = 4
+# As much as the output and the five gradients take.
+BUDGET_IN_INPUTS = 6
 
 
 class Outputs(NamedTuple):

@@ -11,7 +11,7 @@ from attn_dispatch_triton.floyd.pieces import Piece, pieces
 from attn_dispatch_triton.floyd.plan import Plan, aligned_args, by_i, by_k, score_bytes
 from attn_dispatch_triton.limits import dot_precision
 
-# The backward's workspace and its five gradients: as much as can be had at the same peak.
+# More than the backward's, at no higher peak: the gradients do not exist yet.
 BUDGET_IN_INPUTS = 9
 
 

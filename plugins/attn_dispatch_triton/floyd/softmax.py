@@ -49,8 +49,8 @@ def ij_attention(
     key_slab = matrix(k_ij, k_strides, head, heads, i)
     value_slab = matrix(v_ij, v_strides, head, heads, i)
     sheet = sheet_at_i(head, i, ni, nk, nj)
-    # An offset, because Triton 3.6 cannot compile a pointer that a loop advances for AMD.
-    slot = pair_index(head, i, 0, ni, nk) * (tl.cdiv(nj, STEP) + 1)
+    rescales += pair_index(head, i, 0, ni, nk) * (tl.cdiv(nj, STEP) + 1)
+    rescales += indices(k)  # for AMD, Triton 3.6 fails on a loop that advances a scalar pointer
     if seed is not None:
         state = slab_hash(seed, origin, head, heads, i)
 
@@ -80,12 +80,12 @@ def ij_attention(
         values = load_rows(value_slab, j, D, ALIGN)
         total = dot(weight, values, total * rescale[:, None], PRECISION)
         store_scores(weights, sheet, k, j, weight)
-        tl.store(rescales + slot + indices(k), rescale, mask=inside(k))
-        slot += nk
+        tl.store(rescales, rescale, mask=inside(k))
+        rescales += nk
 
     mass = tl.where(mass == 0.0, 1.0, mass)  # an empty row: its peak makes the LSE -inf
     normaliser = keep_scale / mass
-    tl.store(rescales + slot + indices(k), normaliser, mask=inside(k))
+    tl.store(rescales, normaliser, mask=inside(k))
     store_rows(matrix(out, out_strides, head, heads, i), k, total * normaliser[:, None], D, ALIGN)
     pair = pair_index(head, i, indices(k), ni, nk)
     peak *= UNIT
