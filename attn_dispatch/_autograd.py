@@ -57,7 +57,10 @@ class Attention(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor | None, *others: Tensor | None) -> Any:
         plan: Plan = ctx.plan
         saved = ctx.saved_tensors
-        call = (plan.args_type(*saved[2:], *plan.options), Result(saved[0], saved[1].contiguous()))
+        call = (
+            plan.args_type._make(saved[2:] + plan.fixed_fields),
+            Result(saved[0], saved[1].contiguous()),
+        )
         grad_lse = others[0] if plan.returns_lse else None
         if torch.is_grad_enabled():
             with torch.no_grad():
@@ -66,7 +69,7 @@ class Attention(torch.autograd.Function):
             grads = dict(zip(grads, tied, strict=True))
         else:
             grads = plan.backward(*call, grad_out, grad_lse)
-        return None, *[grads.get(arg.name) for arg in plan.spec.tensors]
+        return None, *map(grads.get, plan.tensor_names)
 
 
 # `Function.apply` first prepares for torch.func, which `call` has ruled out, at thrice the cost.

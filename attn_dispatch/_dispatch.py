@@ -20,6 +20,7 @@ from attn_dispatch._registry import plans
 from attn_dispatch.ops import _checks as checks
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_SCALARS = {type(None), bool, int, float, str}
 _PLANS_PER_KEY = 4
 _grad_enabled = torch.is_grad_enabled
 _deterministic = torch._C._get_deterministic_algorithms
@@ -66,8 +67,8 @@ def call(op: str, /, *args: Any, backend: BackendNames | None = None, **kwargs: 
         if isinstance(value, Tensor):
             tensors.append(value)
             rough.append(value.numel())
-        elif value is None:
-            rough.append(None)
+        elif type(value) in _SCALARS:
+            rough.append((type(value), value))  # 1, 1.0 and True are equal, but not all valid.
         else:
             rough.append(repr(value))
     key = tuple(rough)

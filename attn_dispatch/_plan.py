@@ -60,16 +60,19 @@ class Plan:
         self.returns_stats = "return_stats" in problem.options
         self.returns_more = self.returns_lse or self.returns_stats
 
-        meta, self.tensor_count = problem.args, len(spec.tensors)
+        meta, fields = problem.args, [arg.name for arg in spec.tensors]
         self.args_type = type(meta)
+        # Autograd sees the fields up to the last tensor present; the rest never change.
+        self.tensor_count = max(n for n in range(len(fields)) if meta[n] is not None) + 1
+        self.tensor_names = fields[: self.tensor_count]
+        self.fixed_fields = tuple(meta[self.tensor_count :])
         self._problems = {_strides(meta[: self.tensor_count]): problem}
-        self.options = tuple(meta[self.tensor_count :])
         # Args are picked in one step from the caller's values followed by these constants.
-        self.constants = (None, *self.options)
+        self.constants = (None, *self.fixed_fields)
         places = {name: place for place, name in enumerate(named)}
-        slots = [places.get(arg.name, len(named)) for arg in spec.tensors]
+        slots = [places.get(name, len(named)) for name in self.tensor_names]
         self.pick = operator.itemgetter(
-            *slots, *range(len(named) + 1, len(named) + 1 + len(self.options))
+            *slots, *range(len(named) + 1, len(named) + len(self.constants))
         )
         self.has_indices = any(getattr(meta, name) is not None for name in spec.names("index"))
         self.adapts = any(
@@ -203,10 +206,14 @@ class Plan:
         if grad_out is None:
             grad_out = result.out.new_zeros(()).expand_as(result.out)
         upstream = Upstream(grad_out, None if grad_lse is None else grad_lse.contiguous())
-        empty = empty_on_current_gpu if self.on_gpu and self._is_ready() else self._empty
+        ready = self._is_ready()
+        empty = empty_on_current_gpu if ready and self.on_gpu else self._empty
         grads = {name: empty(*layout) for name, layout in self.grad_layouts.items()}
-        problem = self._problem_for(args)
-        self._run_guarded(self.backward_kernel, problem, args, result, upstream, grads)
+        call = (self._problem_for(args), args, result, upstream, grads)
+        if ready:
+            self.backward_kernel(*call)
+        else:
+            self._run_guarded(self.backward_kernel, *call)
         return grads
 
     def _problem_for(self, args: Any) -> Problem:
@@ -216,7 +223,7 @@ class Plan:
             twins = [
                 None if t is None else _binding.meta_like(t) for t in args[: self.tensor_count]
             ]
-            relaid = self.args_type(*twins, *self.options)
+            relaid = self.args_type(*twins, *self.fixed_fields)
             self._problems[strides] = dataclasses.replace(self.problem, args=relaid, memo={})
         return self._problems[strides]
 

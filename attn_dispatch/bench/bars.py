@@ -115,7 +115,8 @@ def _dispatch() -> Iterator[Bar]:
             if mode in (HOST, HOST_GRAD):
                 limit = 15 if mode == HOST else 30
                 yield Bar(op, name, mode, AUTO, "added", limit, (wl.KERNEL_WITH_OUTPUTS,))
-                yield Bar(op, name, mode, AUTO, "added", limit, (wl.BARE_KERNEL,))
+                # Stricter than the bar: any kernel function called by hand needs outputs too.
+                yield Bar(op, name, mode, AUTO, "added", limit, (wl.BARE_KERNEL,), aim=True)
             elif op in ("block_sparse", "sliding_tile"):  # the ops with two GPU backends
                 yield Bar(op, name, mode, AUTO, "time", 1.05, ("triton", "sm90"))
 
