@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -37,7 +37,8 @@ class Launch:
         self.grid = (*grid, 1, 1)[:3]
         self.fixed = fixed
         self._trailing = tuple(fixed[name] for name in kernel.arg_names if name in fixed)
-        self._direct: Callable[[list[Any]], None] | None = None
+        self.direct: Callable[[Sequence[Any]], None] | None = None
+        """Once compiled: launches on a sequence of aligned addresses, and checks nothing."""
 
     def __call__(self, *tensors: Any) -> None:
         addresses, bits = [], 0
@@ -48,8 +49,8 @@ class Launch:
             addresses.append(argument)
         # Only the kernel that was specialised for aligned pointers is kept.
         all_aligned = bits % VECTOR_BYTES == 0
-        if all_aligned and self._direct is not None:
-            self._direct(addresses)
+        if all_aligned and self.direct is not None:
+            self.direct(addresses)
             return
         if len(tensors) + len(self._trailing) != len(self.kernel.arg_names):
             unfixed = [name for name in self.kernel.arg_names if name not in self.fixed]
@@ -57,9 +58,9 @@ class Launch:
         with _jit_lock:
             compiled = self.kernel[self.grid](*tensors, **self.fixed)
         if all_aligned and compiled is not None:  # the interpreter compiles nothing
-            self._direct = self._bind(compiled)
+            self.direct = self._bind(compiled)
 
-    def _bind(self, compiled: Any) -> Callable[[list[Any]], None]:
+    def _bind(self, compiled: Any) -> Callable[[Sequence[Any]], None]:
         """`compiled[grid]`, less the look-ups and profiler hooks that are a third of its time."""
         from triton.runtime import driver
 

@@ -1,6 +1,7 @@
 """The backward. Every sum belongs to one program, so it needs no atomics and is deterministic."""
 
 import functools
+import operator
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -9,13 +10,16 @@ from torch import Tensor
 
 from attn_dispatch.plugin import FloydArgs, Problem, Result, Upstream
 from attn_dispatch_triton.floyd import products, softmax
-from attn_dispatch_triton.floyd.pieces import AXES, Piece, pieces
-from attn_dispatch_triton.floyd.plan import Plan, aligned_args, by_i, by_k, score_bytes
+from attn_dispatch_triton.floyd.pieces import AXES, pieces
+from attn_dispatch_triton.floyd.pipeline import Buffer, Pipeline
+from attn_dispatch_triton.floyd.plan import INPUTS, Plan, aligned_args, by_i, by_k, score_bytes
 from attn_dispatch_triton.launch import aligned
 from attn_dispatch_triton.limits import dot_precision
 
 # As much as the output and the five gradients take.
 BUDGET_IN_INPUTS = 6
+
+_in_order = operator.itemgetter(*FloydArgs._fields[:5])
 
 
 class Outputs(NamedTuple):
@@ -27,74 +31,68 @@ class Outputs(NamedTuple):
     grad_lse: Tensor | None
 
 
-class BackwardPlan(Plan):
-    def __init__(
-        self,
-        problem: Problem,
-        piece: Piece,
-        args: FloydArgs,
-        outputs: Outputs,
-        grads: Mapping[str, Tensor],
-        score_dtype: torch.dtype,
-    ) -> None:
-        super().__init__(problem, piece, args, score_dtype)
-        self.jk_products = self.launch(
-            products.jk_products,
-            self.nk,
-            [self.ni, self.ni],
-            grad_out_strides=by_k(outputs.grad_out),
-            v_strides=by_k(args.v_jk),
-            out_strides=by_k(outputs.out),
-            **self.score_arguments,
-        )
-        self.ij_gradients = self.launch(
-            softmax.ij_gradients,
-            self.ni,
-            [self.nj],
-            grad_out_strides=by_i(outputs.grad_out),
-            grad_k_strides=by_i(grads["k_ij"]),
-            grad_v_strides=by_i(grads["v_ij"]),
-            STAGES=self.tilings.ij_gradients.stages,
-            **self.softmax_arguments,
-        )
-        self.jk_gradients = self.launch(
-            products.jk_gradients,
-            self.nk,
-            [self.nj, self.nj, self.ni],
-            q_strides=by_k(args.q),
-            grad_out_strides=by_k(outputs.grad_out),
-            k_strides=by_k(args.k_jk),
-            grad_q_strides=by_k(grads["q"]),
-            grad_k_strides=by_k(grads["k_jk"]),
-            grad_v_strides=by_k(grads["v_jk"]),
-            scale=args.scale,
-            keep_scale=self.keep_scale,
-            ACCUMULATE=piece.j.start > 0,
-        )
-        self.ij_query_gradient = self.launch(
-            products.ij_query_gradient,
-            self.ni,
-            [self.nk],
-            k_strides=by_i(args.k_ij),
-            grad_q_strides=by_i(grads["q"]),
-            scale=args.scale,
-        )
-
-    def run(self, args: FloydArgs, outputs: Outputs, grads: Mapping[str, Tensor]) -> None:
-        q, k_ij, v_ij, k_jk, v_jk, mask, bias, seed = args[:8]
-        out, lse, grad_out, grad_lse = outputs
-        scores, weights = self.score_buffers(q)
-        grad_scores = q.new_empty(self.scores)
-        delta = lse.new_empty(lse.shape)
-        self.jk_products(q, k_jk, scores, grad_out, v_jk, grad_scores, out, grad_lse, delta)
-        self.ij_gradients(
-            q, k_ij, v_ij, grad_out, lse, delta, scores, weights, grad_scores, mask, bias, seed,
-            grads["k_ij"], grads["v_ij"],
-        )  # fmt: skip
-        self.jk_gradients(
-            weights, grad_scores, q, grad_out, k_jk, grads["q"], grads["k_jk"], grads["v_jk"]
-        )
-        self.ij_query_gradient(grad_scores, k_ij, grads["q"])
+def _pipeline(
+    plan: Plan, args: FloydArgs, outputs: Outputs, grads: Mapping[str, Tensor], accumulate: bool
+) -> Pipeline:
+    jk_products = plan.launch(
+        products.jk_products,
+        plan.nk,
+        [plan.ni, plan.ni],
+        grad_out_strides=by_k(outputs.grad_out),
+        v_strides=by_k(args.v_jk),
+        out_strides=by_k(outputs.out),
+        **plan.score_arguments,
+    )
+    ij_gradients = plan.launch(
+        softmax.ij_gradients,
+        plan.ni,
+        [plan.nj],
+        grad_out_strides=by_i(outputs.grad_out),
+        grad_k_strides=by_i(grads["k_ij"]),
+        grad_v_strides=by_i(grads["v_ij"]),
+        STAGES=plan.tilings.ij_gradients.stages,
+        **plan.softmax_arguments,
+    )
+    jk_gradients = plan.launch(
+        products.jk_gradients,
+        plan.nk,
+        [plan.nj, plan.nj, plan.ni],
+        q_strides=by_k(args.q),
+        grad_out_strides=by_k(outputs.grad_out),
+        k_strides=by_k(args.k_jk),
+        grad_q_strides=by_k(grads["q"]),
+        grad_k_strides=by_k(grads["k_jk"]),
+        grad_v_strides=by_k(grads["v_jk"]),
+        scale=args.scale,
+        keep_scale=plan.keep_scale,
+        ACCUMULATE=accumulate,
+    )
+    ij_query_gradient = plan.launch(
+        products.ij_query_gradient,
+        plan.ni,
+        [plan.nk],
+        k_strides=by_i(args.k_ij),
+        grad_q_strides=by_i(grads["q"]),
+        scale=args.scale,
+    )
+    buffers = {
+        "d_scores": Buffer(plan.scores, plan.dtype),
+        "delta": Buffer(outputs.lse.numel(), torch.float32),
+    }
+    return Pipeline(
+        f"{INPUTS} out lse d_out d_lse d_q d_k_ij d_v_ij d_k_jk d_v_jk",
+        plan.dtype,
+        plan.score_buffers() | buffers,
+        [
+            (jk_products, "q k_jk scores d_out v_jk d_scores out d_lse delta"),
+            (
+                ij_gradients,
+                "q k_ij v_ij d_out lse delta scores weights d_scores mask bias seed d_k_ij d_v_ij",
+            ),
+            (jk_gradients, "weights d_scores q d_out k_jk d_q d_k_jk d_v_jk"),
+            (ij_query_gradient, "d_scores k_ij d_q"),
+        ],
+    )
 
 
 def _backward(
@@ -105,11 +103,17 @@ def _backward(
     upstream: Upstream,
     grads: Mapping[str, Tensor],
 ) -> None:
+    given = (*args[:8], result.out, result.lse, *upstream, *_in_order(grads))
+    settings = ("floyd backward", score_dtype, dot_precision(problem), upstream.lse is None)
+    # The usual call is one piece that needs no copies, and its pipeline is kept under `key`.
+    key = (settings, result.out.stride(), upstream.out.stride())
+    if (whole := problem.memo.get(key)) and whole.replay(given):
+        return
+
     args = aligned_args(args)
     outputs = Outputs(aligned(result.out), result.lse, aligned(upstream.out), upstream.lse)
     strides = [tensor.stride() for tensor in (*args[:5], outputs.out, outputs.grad_out)]
-    key = ("floyd backward", score_dtype, dot_precision(problem), upstream.lse is None, *strides)
-    plans = problem.memo.setdefault(key, {})
+    pipelines = problem.memo.setdefault((settings, *strides), {})
     # Pieces of j finish four of the gradients, and add up to q's.
     bytes_per_score = score_bytes(problem.dtype, score_dtype) + problem.dtype.itemsize
     parts = pieces(problem, "j", bytes_per_score, BUDGET_IN_INPUTS)
@@ -117,14 +121,15 @@ def _backward(
     if parts[-1].j.start > 0 and grad_q.dtype != torch.float32:
         grads = {**grads, "q": torch.empty_like(grad_q, dtype=torch.float32)}
     for piece in parts:
-        inputs, pairs, targets = args, outputs, grads
-        if len(parts) > 1:
-            inputs = piece.cut_args(args)
-            pairs = Outputs._make(None if t is None else piece.cut(t, "bh") for t in outputs)
-            targets = {name: piece.cut(grad, AXES[name]) for name, grad in grads.items()}
-        if (plan := plans.get(piece)) is None:
-            plan = plans[piece] = BackwardPlan(problem, piece, inputs, pairs, targets, score_dtype)
-        plan.run(inputs, pairs, targets)
+        inputs = piece.cut_args(args)
+        pairs = Outputs._make(None if t is None else piece.cut(t, "bh") for t in outputs)
+        targets = {name: piece.cut(grad, AXES[name]) for name, grad in grads.items()}
+        if piece not in pipelines:
+            plan = Plan(problem, piece, inputs, score_dtype)
+            pipelines[piece] = _pipeline(plan, inputs, pairs, targets, piece.j.start > 0)
+        pipelines[piece](inputs[:8] + pairs + _in_order(targets))
+    if len(parts) == 1 and all(map(operator.is_, given, args[:8] + outputs)):
+        problem.memo[key] = pipelines[parts[0]]
     if grads["q"] is not grad_q:
         grad_q.copy_(grads["q"])
 

@@ -1,83 +1,81 @@
 """The forward: k_jk scores, attention over the ij tensors, then the v_jk term."""
 
 import functools
+import operator
 
 import torch
 from triton import cdiv
 
 from attn_dispatch.plugin import FloydArgs, Problem, Result
 from attn_dispatch_triton.floyd import products, softmax
-from attn_dispatch_triton.floyd.pieces import Piece, pieces
-from attn_dispatch_triton.floyd.plan import Plan, aligned_args, by_i, by_k, score_bytes
+from attn_dispatch_triton.floyd.pieces import pieces
+from attn_dispatch_triton.floyd.pipeline import Buffer, Pipeline
+from attn_dispatch_triton.floyd.plan import INPUTS, Plan, aligned_args, by_i, by_k, score_bytes
 from attn_dispatch_triton.limits import dot_precision
 
 # More than the backward's, at no higher peak: the gradients do not exist yet.
 BUDGET_IN_INPUTS = 9
 
 
-class ForwardPlan(Plan):
-    def __init__(
-        self,
-        problem: Problem,
-        piece: Piece,
-        args: FloydArgs,
-        result: Result,
-        score_dtype: torch.dtype,
-    ) -> None:
-        super().__init__(problem, piece, args, score_dtype)
-        self.jk_products = self.launch(
-            products.jk_products,
-            self.nk,
-            [self.ni],
-            grad_out_strides=None,
-            v_strides=None,
-            out_strides=None,
-            **self.score_arguments,
-        )
-        # Without fused multiply-adds, the two value terms go through the very same roundings.
-        self.attention = self.launch(
-            softmax.ij_attention,
-            self.ni,
-            [self.nk],
-            out_strides=by_i(result.out),
-            enable_fp_fusion=False,
-            **self.softmax_arguments,
-        )
-        self.output = self.launch(
-            products.jk_output,
-            self.nk,
-            [self.ni],
-            v_strides=by_k(args.v_jk),
-            out_strides=by_k(result.out),
-            enable_fp_fusion=False,
-        )
-        steps = cdiv(self.nj, self.tilings.ij_attention.step)
-        self.rescales = self.all_heads * self.ni * (steps + 1) * self.nk
-
-    def run(self, args: FloydArgs, result: Result) -> None:
-        q, k_ij, v_ij, k_jk, v_jk, mask, bias, seed = args[:8]
-        scores, weights = self.score_buffers(q)
-        self.jk_products(q, k_jk, scores, None, None, None, None, None, None)
-        rescales = result.lse.new_empty(self.rescales)
-        self.attention(q, k_ij, v_ij, scores, weights, rescales, mask, bias, seed, *result)
-        self.output(weights, rescales, v_jk, result.out)
+def _pipeline(plan: Plan, args: FloydArgs, result: Result) -> Pipeline:
+    jk_products = plan.launch(
+        products.jk_products,
+        plan.nk,
+        [plan.ni],
+        grad_out_strides=None,
+        v_strides=None,
+        out_strides=None,
+        **plan.score_arguments,
+    )
+    # Without fused multiply-adds, the two value terms go through the very same roundings.
+    ij_attention = plan.launch(
+        softmax.ij_attention,
+        plan.ni,
+        [plan.nk],
+        out_strides=by_i(result.out),
+        enable_fp_fusion=False,
+        **plan.softmax_arguments,
+    )
+    jk_output = plan.launch(
+        products.jk_output,
+        plan.nk,
+        [plan.ni],
+        v_strides=by_k(args.v_jk),
+        out_strides=by_k(result.out),
+        enable_fp_fusion=False,
+    )
+    steps = cdiv(plan.nj, plan.tilings.ij_attention.step)
+    rescales = Buffer(result.lse.numel() * (steps + 1), torch.float32)
+    return Pipeline(
+        f"{INPUTS} out lse row_max",
+        plan.dtype,
+        plan.score_buffers() | {"rescales": rescales},
+        [
+            (jk_products, "q k_jk scores None None None None None None"),
+            (ij_attention, "q k_ij v_ij scores weights rescales mask bias seed out lse row_max"),
+            (jk_output, "weights rescales v_jk out"),
+        ],
+    )
 
 
 def _forward(score_dtype: torch.dtype, problem: Problem, args: FloydArgs, result: Result) -> None:
-    args = aligned_args(args)
-    strides = [tensor.stride() for tensor in args[:5]]
-    key = ("floyd forward", score_dtype, dot_precision(problem), result.row_max is None, *strides)
-    plans = problem.memo.setdefault(key, {})
+    key = ("floyd forward", score_dtype, dot_precision(problem), result.row_max is None)
+    # The usual call is one piece that needs no copies, and its pipeline is kept under `key` alone.
+    if (whole := problem.memo.get(key)) and whole.replay(args[:8] + result):
+        return
+
+    given, args = args, aligned_args(args)
+    pipelines = problem.memo.setdefault((key, *(tensor.stride() for tensor in args[:5])), {})
     # Pieces of i are independent.
     parts = pieces(problem, "i", score_bytes(problem.dtype, score_dtype), BUDGET_IN_INPUTS)
     for piece in parts:
-        inputs, outputs = args, result
-        if len(parts) > 1:
-            inputs = piece.cut_args(args)
-            outputs = Result._make(None if t is None else piece.cut(t, "bhi") for t in result)
-        if (plan := plans.get(piece)) is None:
-            plan = plans[piece] = ForwardPlan(problem, piece, inputs, outputs, score_dtype)
-        plan.run(inputs, outputs)
+        inputs = piece.cut_args(args)
+        outputs = Result._make(None if t is None else piece.cut(t, "bhi") for t in result)
+        if piece not in pipelines:
+            pipelines[piece] = _pipeline(Plan(problem, piece, inputs, score_dtype), inputs, outputs)
+        pipelines[piece](inputs[:8] + outputs)
+    if len(parts) == 1 and all(map(operator.is_, given, args)):
+        problem.memo[key] = pipelines[parts[0]]
 
 
 fast = functools.partial(_forward, torch.float16)

@@ -8,6 +8,7 @@ from triton import cdiv
 
 from attn_dispatch.plugin import FloydArgs, Problem, dropout
 from attn_dispatch_triton.floyd.pieces import RUN, Piece
+from attn_dispatch_triton.floyd.pipeline import Buffer
 from attn_dispatch_triton.floyd.scores import SPREAD
 from attn_dispatch_triton.floyd.tiles import TALLEST_TILE
 from attn_dispatch_triton.floyd.tuning import tilings
@@ -17,6 +18,9 @@ from attn_dispatch_triton.limits import dot_precision
 # fp16 scores are held in this unit. A softmax feels only absolute errors, and the subnormals still
 # resolve 2**-12, while the largest score rises from 65,504 to 2.7e8. Larger ones saturate.
 FP16_SCORE_UNIT = 4096.0
+
+# The tensors of FloydArgs, as the pipelines name them.
+INPUTS = "q k_ij v_ij k_jk v_jk mask bias seed"
 
 Strides = tuple[int, ...]
 
@@ -47,7 +51,7 @@ def _broadcast_strides(term: Tensor | None) -> tuple[int | None, ...] | None:
 
 
 class Plan:
-    """The launches for one piece of a call. `args` are already cut to the piece."""
+    """Makes the launches for one piece of a call. `args` are already cut to the piece."""
 
     def __init__(
         self, problem: Problem, piece: Piece, args: FloydArgs, score_dtype: torch.dtype
@@ -108,12 +112,13 @@ class Plan:
             **arguments,
         )
 
-    def score_buffers(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        """Room for the k_jk scores and the weights, which overwrite them if they are as wide."""
-        weights = like.new_empty(self.scores)
-        if self.score_dtype.itemsize == self.dtype.itemsize:
-            return weights.view(self.score_dtype), weights
-        return like.new_empty(self.scores, dtype=self.score_dtype), weights
+    def score_buffers(self) -> dict[str, Buffer]:
+        """The k_jk scores, and the weights, which overwrite them if they are as wide."""
+        shared = self.score_dtype.itemsize == self.dtype.itemsize
+        return {
+            "scores": Buffer(self.scores, self.score_dtype),
+            "weights": Buffer(self.scores, self.dtype, over="scores" if shared else None),
+        }
 
 
 def score_bytes(dtype: torch.dtype, score_dtype: torch.dtype) -> int:
