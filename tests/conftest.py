@@ -1,3 +1,5 @@
+import dataclasses
+import importlib.util
 import os
 
 import pytest
@@ -23,3 +25,22 @@ def fresh_warnings():
     _registry.plans.clear()
     yield
     _registry.plans.clear()
+
+
+@pytest.fixture(autouse=True)
+def quicker_interpreter(monkeypatch):
+    """Drops two costs that change no result: unused overflow checks, and repeated patching."""
+    if os.environ.get("TRITON_INTERPRET") != "1" or not importlib.util.find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+    monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
+    call = interpreter.InterpretedFunction.__call__
+
+    def direct(function, *args, **kwargs):
+        if function.fn.__module__.startswith("triton"):
+            return call(function, *args, **kwargs)
+        return function.rewrite()(*args, **kwargs)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", direct)

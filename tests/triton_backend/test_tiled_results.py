@@ -5,7 +5,6 @@ import math
 
 import pytest
 import torch
-from triton.runtime import interpreter
 
 import attn_dispatch as ad
 from attn_dispatch import _registry
@@ -33,21 +32,6 @@ def fresh_plans():
     _registry.plans.clear()
     yield
     _registry.plans.clear()
-
-
-@pytest.fixture(autouse=True)
-def quicker_interpreter(monkeypatch):
-    """Drops two costs that change no result: unused overflow checks, and repeated patching."""
-    options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
-    monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
-    call = interpreter.InterpretedFunction.__call__
-
-    def direct(function, *args, **kwargs):
-        if function.fn.__module__.startswith("triton"):
-            return call(function, *args, **kwargs)
-        return function.rewrite()(*args, **kwargs)
-
-    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", direct)
 
 
 @pytest.fixture
