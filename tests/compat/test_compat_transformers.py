@@ -30,13 +30,13 @@ MASKS = {
 
 
 @pytest.fixture(autouse=True)
-def split_k():
+def split_k(monkeypatch):
     """Registers the integration, and counts the calls of our op."""
     from attn_dispatch.compat.transformers import register
 
     register()
-    with mock.patch.object(ad, "split_k", wraps=ad.split_k) as spy:
-        yield spy
+    monkeypatch.setattr(ad, "split_k", mock.Mock(wraps=ad.split_k))
+    return ad.split_k
 
 
 def random_model(family="Llama", **options):
