@@ -68,7 +68,9 @@ _FP32 = Tilings(
 # The tables above need this much shared memory, and leave none for a bias. The next two fit 64 KiB.
 _AMPLE_SHARED_MEMORY = 160 << 10
 _LEAN = Tilings(*[Tiling(64, 32, 4, 2)] * 6)
-_LEAN_FP32 = Tilings(*[Tiling(32, 32, 4, 1)] * 6)
+_LEAN_FP32 = Tilings(*[Tiling(32, 32, 4, 1)] * 6)._replace(ij_gradients=Tiling(32, 16, 4, 1))
+# fp32 with D over 64 takes this much even in _LEAN's tiles.
+_WIDE_FP32_SHARED_MEMORY = 200 << 10
 
 
 def _padded_scores(problem: Problem, tiling: Tiling) -> int:
@@ -83,7 +85,8 @@ def _padded_scores(problem: Problem, tiling: Tiling) -> int:
 
 def _table(problem: Problem) -> Tilings:
     fp32, wide = problem.dtype.itemsize == 4, problem.head_size > 64
-    if 0 < problem.device.shared_memory < _AMPLE_SHARED_MEMORY:
+    needed = _WIDE_FP32_SHARED_MEMORY if fp32 and wide else _AMPLE_SHARED_MEMORY
+    if 0 < problem.device.shared_memory < needed:
         return _LEAN_FP32 if fp32 else _LEAN
     if fp32:
         return _LEAN._replace(ij_gradients=_FP32.ij_gradients) if wide else _FP32
