@@ -69,6 +69,13 @@ def _opposite_values(make: Maker) -> dict[str, Any]:
     return call | {"dropout_p": 0.15}
 
 
+def _cancelling_terms(make: Maker) -> dict[str, Any]:
+    """Two large terms that cancel, so that rounding only one of them to 16 bits shows."""
+    call = operands(make, 1, 1, 1, 1, 4, std=16.0)
+    call["k_ij"] = -call["k_jk"].transpose(2, 3)
+    return call
+
+
 def cases() -> Iterator[Case]:
     yield from shared_cases(_small, 128)
     yield Case("one_of_each", lambda m: operands(m, 1, 1, 1, 1, 1), (HALF, SINGLE))
@@ -107,6 +114,7 @@ def cases() -> Iterator[Case]:
         (BRAIN, SINGLE),
         forward_only=True,
     )
+    yield Case("cancelling_terms", _cancelling_terms, (HALF,), forward_only=True)
     yield _mean_of_pivots(1.5, "known_mean")
     yield _mean_of_pivots(1.0, "known_masked_mean", mask=lambda m: m.ints([1, 1, 1, 0]).bool())
     yield _mean_of_pivots(2.125, "known_biased_mean", bias=lambda m: m.ints([1, 1, 2, 4]).log())

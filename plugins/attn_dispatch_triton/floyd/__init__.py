@@ -11,11 +11,12 @@ _OPTIONS = frozenset({"mask", "bias", "softcap", "dropout_p"})
 
 _kernel = functools.partial(triton_kernel, op="floyd", head_sizes=range(1, 129), deterministic=True)
 # Holding the k_jk scores in 16 bits saves a third of the forward's workspace traffic. The LSE then
-# belongs to those rounded scores, so it is never handed out.
+# belongs to those rounded scores, so it is never handed out. Beside fp16 inputs that rounding is
+# not small enough: it can make the result twice as wrong as the plain formula's.
 _fast = functools.partial(
     _kernel,
     name="fast",
-    dtypes=(torch.float16, torch.bfloat16),
+    dtypes=(torch.bfloat16,),
     options=_OPTIONS,
     private_lse=True,
 )
