@@ -65,13 +65,12 @@ def test_pieces_tile_the_scores_within_the_budget(sizes, axis):
 )
 def test_a_call_in_pieces_conforms(monkeypatch, sizes, scores, dtype, direction, counts):
     b, h, i, k, j = sizes
-    bytes_per_score = getattr(torch, dtype).itemsize * (2 if direction == "backward" else 1)
     monkeypatch.setattr(f"attn_dispatch_triton.floyd.{direction}.BUDGET_IN_INPUTS", 0)
-    monkeypatch.setattr(pieces, "SMALLEST_BUDGET", scores * bytes_per_score)
     seen = set()
 
-    def noting_pieces(*args):
-        seen.update(parts := pieces.pieces(*args))
+    def noting_pieces(problem, axis, bytes_per_score, budget_in_inputs):
+        monkeypatch.setattr(pieces, "SMALLEST_BUDGET", scores * bytes_per_score)
+        seen.update(parts := pieces.pieces(problem, axis, bytes_per_score, budget_in_inputs))
         return parts
 
     monkeypatch.setattr(f"attn_dispatch_triton.floyd.{direction}.pieces", noting_pieces)
