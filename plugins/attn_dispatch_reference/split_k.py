@@ -11,7 +11,7 @@ from attn_dispatch.plugin import Problem, Result, SplitKArgs, Upstream
 from attn_dispatch_reference.softmax import exponentiate_, max_scores, row_means, weights_
 
 # Rows of a batch go in groups, so that a chunk keeps about this many keys.
-_KEYS_PER_CHUNK = 256
+_KEYS_PER_CHUNK = 1024
 
 
 class _Chunk:
@@ -39,7 +39,8 @@ class _Chunk:
             part = cache[self.rows, :, self.keys]
         else:
             part = cache.transpose(1, 2)[self.slots].transpose(1, 2)
-        if self.args.kv_lens is None and self.args.kv_starts is None:
+        unbounded = self.args.kv_lens is None and self.args.kv_starts is None
+        if unbounded or (part.is_cpu and not self.padding.any()):
             return part.to(dtype)
         return part.masked_fill(self.padding, 0).to(dtype)
 
