@@ -10,8 +10,9 @@ from attn_dispatch import merge
 from attn_dispatch.plugin import Problem, Result, SplitKArgs, Upstream
 from attn_dispatch_reference.softmax import exponentiate_, max_scores, row_means, weights_
 
-# Rows of a batch go in groups, so that a chunk keeps about this many keys.
-_KEYS_PER_CHUNK = 1024
+# Rows of a batch go in groups, so that a chunk keeps about this many keys. On a CPU smaller groups
+# pay, since each stops at its own longest row.
+_KEYS_PER_CHUNK, _KEYS_PER_CPU_CHUNK = 256, 1024
 
 
 class _Chunk:
@@ -59,7 +60,8 @@ def _chunks(args: SplitKArgs) -> Iterator[tuple[slice, Iterator[_Chunk]]]:
     batch, heads, length, head_size = args.q.shape
     per_key = max(heads * length, args.k.shape[1] * head_size)
     budget = max(1, max_scores(args.q.device) // per_key)
-    row_step = max(1, min(batch, budget // min(args.capacity, _KEYS_PER_CHUNK)))
+    keys_per_chunk = _KEYS_PER_CPU_CHUNK if args.q.is_cpu else _KEYS_PER_CHUNK
+    row_step = max(1, min(batch, budget // min(args.capacity, keys_per_chunk)))
     key_step = budget // row_step
     bounds = args.key_range()
     for row in range(0, batch, row_step):
