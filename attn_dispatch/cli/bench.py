@@ -1,7 +1,6 @@
 """`attn-dispatch bench`."""
 
 import datetime
-import importlib.metadata
 import math
 import platform
 import shlex
@@ -17,6 +16,7 @@ from attn_dispatch.bench import bars, plan, pool, tables
 from attn_dispatch.bench.peers import PACKAGES
 from attn_dispatch.bench.results import Results, Run
 from attn_dispatch.cli._output import check_picture, check_writable, print_table, progress_bar
+from attn_dispatch.cli.info import versions
 
 SECONDS_PER_ROW = 0.1
 
@@ -27,17 +27,10 @@ def _listed(values: list[str] | None) -> list[str]:
 
 
 def _versions(device: str) -> dict[str, str]:
-    versions = {
-        "attn-dispatch": attn_dispatch.__version__,
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-    }
-    for package in ("triton", *PACKAGES):
-        if found := next(iter(importlib.metadata.distributions(name=package)), None):
-            versions[package] = found.version
+    found = versions("triton", *PACKAGES)
     if device == "cuda":
-        versions["cudnn"] = str(torch.backends.cudnn.version())
-    return versions
+        found["cudnn"] = str(torch.backends.cudnn.version())
+    return found
 
 
 def _command(ops: list[str], options: dict[str, str]) -> str:

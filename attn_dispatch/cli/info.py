@@ -20,21 +20,25 @@ FORMAT_VERSION = 1
 _VARIABLES = ("ATTN_DISPATCH_BACKEND", "ATTN_DISPATCH_CHECK", "TRITON_INTERPRET")
 
 
-def environment() -> dict[str, Any]:
-    """The versions, settings and devices that a result depends on."""
-    versions = {
+def versions(*packages: str, **others: str | None) -> dict[str, str]:
+    """Ours, Python's and torch's, then those of `others` and `packages` that exist."""
+    found = {
         "attn-dispatch": attn_dispatch.__version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "cuda": torch.version.cuda,
-        "hip": torch.version.hip,
+        **others,
     }
-    for package in ("triton", "torch-npu"):
-        for found in importlib.metadata.distributions(name=package):
-            versions.setdefault(package, found.version)
+    for package in packages:
+        for distribution in importlib.metadata.distributions(name=package):
+            found.setdefault(package, distribution.version)
+    return {name: version for name, version in found.items() if version}
+
+
+def environment() -> dict[str, Any]:
+    """The versions, settings and devices that a result depends on."""
     return {
         "system": f"{platform.system()} {platform.machine()}",
-        "versions": {name: version for name, version in versions.items() if version},
+        "versions": versions("triton", "torch-npu", cuda=torch.version.cuda, hip=torch.version.hip),
         "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
         "devices": [dataclasses.asdict(device) for device in attn_dispatch.devices()],
     }
@@ -66,8 +70,8 @@ def info(
         typer.echo(json.dumps(report, indent=2))
         return
     settings = [f"{name}={value}" for name, value in facts["variables"].items()]
-    versions = [f"{name} {version}" for name, version in facts["versions"].items()]
-    typer.echo(", ".join([*versions, facts["system"], *settings]) + "\n")
+    listed = [f"{name} {version}" for name, version in facts["versions"].items()]
+    typer.echo(", ".join([*listed, facts["system"], *settings]) + "\n")
     print_table(
         "Devices",
         ("device", "vendor", "memory, GiB", "shared memory, KiB", "multiprocessors"),
