@@ -24,7 +24,7 @@ MAX_PLANS = 2048
 
 _Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 _new_tuple = tuple.__new__
-# What Inductor's own code allocates with: it skips the dispatcher, and takes a third of the time.
+# What Inductor's own code allocates with: it skips the dispatcher.
 empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
