@@ -1,13 +1,19 @@
 """Structured attention on the best kernel that the machine has."""
 
-from attn_dispatch._device import Device
-from attn_dispatch._dispatch import backward, call, explain
-from attn_dispatch._errors import BackendWarning, InvalidInputError, NoBackendError
-from attn_dispatch._functions import block_sparse, floyd, sliding_chunk_2d, sliding_tile, split_k
-from attn_dispatch._inventory import BackendStatus, backends, devices
-from attn_dispatch._merge import merge
-from attn_dispatch._override import use_backend
-from attn_dispatch._selector import Choice, Verdict
+from attn_dispatch._contract.device import Device
+from attn_dispatch._contract.errors import BackendWarning, InvalidInputError, NoBackendError
+from attn_dispatch._runtime.dispatch import backward, call, explain
+from attn_dispatch._runtime.functions import (
+    block_sparse,
+    floyd,
+    sliding_chunk_2d,
+    sliding_tile,
+    split_k,
+)
+from attn_dispatch._runtime.merge import merge
+from attn_dispatch._select.inventory import BackendStatus, backends, devices
+from attn_dispatch._select.override import use_backend
+from attn_dispatch._select.selector import Choice, Verdict
 
 __version__ = "0.1.0"
 

@@ -1,10 +1,10 @@
 """The plugin API: everything that a backend, a device type or a new op needs."""
 
 from attn_dispatch import dropout, schedules
-from attn_dispatch._device import Device, DeviceProbe
-from attn_dispatch._errors import BackendUnavailable, InvalidInputError
-from attn_dispatch._hookspecs import hookimpl
-from attn_dispatch._kernel import (
+from attn_dispatch._contract.device import Device, DeviceProbe
+from attn_dispatch._contract.errors import BackendUnavailable, InvalidInputError
+from attn_dispatch._contract.hookspecs import hookimpl
+from attn_dispatch._contract.kernel import (
     Backend,
     Direction,
     Kernel,
@@ -14,13 +14,13 @@ from attn_dispatch._kernel import (
     Upstream,
     lazy,
 )
-from attn_dispatch._registry import register, unregister
-from attn_dispatch._tensors import accumulation_dtype, device_constant, tf32_allowed
+from attn_dispatch._contract.spec import OpSpec, TensorArg
+from attn_dispatch._contract.tensors import accumulation_dtype, device_constant, tf32_allowed
+from attn_dispatch._select.registry import register, unregister
 from attn_dispatch.ops.block_sparse import BlockSparseArgs
 from attn_dispatch.ops.floyd import FloydArgs
 from attn_dispatch.ops.sliding_chunk_2d import SlidingChunk2dArgs
 from attn_dispatch.ops.sliding_tile import SlidingTileArgs
-from attn_dispatch.ops.spec import OpSpec, TensorArg
 from attn_dispatch.ops.split_k import SplitKArgs
 
 __all__ = [

@@ -19,12 +19,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def fresh_warnings():
     """Forget which causes were warned of, and the choices that were made in silence."""
-    from attn_dispatch import _registry, _selector
+    from attn_dispatch._select import registry, selector
 
-    _selector._warned.clear()
-    _registry.plans.clear()
+    selector._warned.clear()
+    registry.plans.clear()
     yield
-    _registry.plans.clear()
+    registry.plans.clear()
 
 
 @pytest.fixture(autouse=True)

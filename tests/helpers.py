@@ -9,7 +9,7 @@ import types
 import torch
 
 import attn_dispatch_reference
-from attn_dispatch import _registry
+from attn_dispatch._select import registry
 from attn_dispatch.plugin import Backend, hookimpl
 from attn_dispatch.testing import Maker, plugged_in
 
@@ -22,7 +22,7 @@ REFERENCE = {
 
 def sample(op, case="plain", dtype=torch.float32, grad=False, device="cpu"):
     """The arguments of one of the op's conformance cases."""
-    spec = _registry.op_spec(op)
+    spec = registry.op_spec(op)
     call = dict(next(c for c in spec.cases() if c.name == case).build(Maker(dtype, device)))
     for name in spec.names("value", "bias") if grad else ():
         if name in call:

@@ -9,7 +9,9 @@ from dataclasses import replace
 
 import torch
 
-from attn_dispatch import _binding, _plan, _registry
+from attn_dispatch._runtime import binding
+from attn_dispatch._runtime import plan as plans
+from attn_dispatch._select import registry
 from attn_dispatch.bench.results import Row
 from attn_dispatch.bench.shapes import Inputs
 from attn_dispatch.bench.timing import Step, collector_paused
@@ -22,10 +24,10 @@ FEWEST_SAMPLES = 15
 
 
 def _kernel_steps(op: str, inputs: Inputs) -> dict[str, Step]:
-    spec = _registry.op_spec(op)
-    named = _binding.bind(spec, (), inputs)
-    gradients = _binding.wanted_gradients(spec.names("value", "bias"), named)
-    plan = _plan.find_plan(op, named, None, gradients, False)
+    spec = registry.op_spec(op)
+    named = binding.bind(spec, (), inputs)
+    gradients = binding.wanted_gradients(spec.names("value", "bias"), named)
+    plan = plans.find_plan(op, named, None, gradients, False)
     kernel, problem, args = plan.forward_kernel, plan.problem, plan.args(tuple(named.values()))
     with torch.no_grad():
         result = plan.forward(args)

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from attn_dispatch import _registry
+from attn_dispatch._contract.checks import suggestion
+from attn_dispatch._select import registry
 from attn_dispatch.bench.peers import PEERS
 from attn_dispatch.bench.results import AUTO
 from attn_dispatch.bench.shapes import DTYPES, Shape
 from attn_dispatch.bench.workloads import HOST, HOST_GRAD, NO_OP, TRAIN, WORKLOADS, Workload
-from attn_dispatch.ops._checks import suggestion
 from attn_dispatch.plugin import InvalidInputError
 
 
@@ -110,10 +110,10 @@ def choose_workloads(
 
 def _default_backends(op: str, device_type: str) -> list[str]:
     """Those with kernels for this op on this device. A fallback is too slow for a GPU's sizes."""
-    device = _registry.device_record(torch.device(device_type))
+    device = registry.device_record(torch.device(device_type))
     return [
         backend.name
-        for backend in _registry.backends().values()
+        for backend in registry.backends().values()
         if (device_type == "cpu" or not backend.fallback)
         and any(
             kernel.op == op and target.matches(device) and not target.emulated
@@ -125,7 +125,7 @@ def _default_backends(op: str, device_type: str) -> list[str]:
 
 def make_jobs(workloads: Sequence[Workload], device: str, only: Sequence[str] = ()) -> list[Job]:
     """A job for each of our backends and each peer, or for the contenders in `only`."""
-    backends = _registry.backends()
+    backends = registry.backends()
     _expect_among("backend", only, {AUTO, NO_OP, *backends, *(name for _, name in PEERS)})
     jobs = []
     for workload in workloads:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from attn_dispatch._errors import InvalidInputError
+from attn_dispatch._contract.errors import InvalidInputError
+from attn_dispatch._contract.spec import OpSpec
 from attn_dispatch.ops import block_sparse, floyd, sliding_chunk_2d, sliding_tile, split_k
-from attn_dispatch.ops.spec import OpSpec
 
 Inputs = dict[str, Any]
 """Keyword arguments for `attn_dispatch.call`."""

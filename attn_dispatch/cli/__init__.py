@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from attn_dispatch._errors import InvalidInputError, NoBackendError
+from attn_dispatch._contract.errors import InvalidInputError, NoBackendError
 
 
 def _app() -> typer.Typer:

@@ -11,9 +11,9 @@ import torch
 import typer
 from torch import Tensor
 
-from attn_dispatch._errors import InvalidInputError, describe
-from attn_dispatch.ops import _checks as checks
-from attn_dispatch.ops.spec import OpSpec
+from attn_dispatch._contract import checks
+from attn_dispatch._contract.errors import InvalidInputError, describe
+from attn_dispatch._contract.spec import OpSpec
 from attn_dispatch.testing import Maker
 
 DTYPES = {

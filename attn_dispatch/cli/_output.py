@@ -11,7 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
-from attn_dispatch._errors import InvalidInputError
+from attn_dispatch._contract.errors import InvalidInputError
 
 _PICTURE_FORMATS = ("png", "svg", "pdf")
 

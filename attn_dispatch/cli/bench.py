@@ -11,7 +11,7 @@ import torch
 import typer
 
 import attn_dispatch
-from attn_dispatch._errors import InvalidInputError
+from attn_dispatch._contract.errors import InvalidInputError
 from attn_dispatch.bench import bars, plan, pool, tables
 from attn_dispatch.bench.peers import PACKAGES
 from attn_dispatch.bench.results import Results, Run

@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 
 import attn_dispatch
-from attn_dispatch import _override, _registry
+from attn_dispatch._contract.checks import suggestion
+from attn_dispatch._select import override, registry
 from attn_dispatch.cli._output import check_writable, print_table, progress_bar
 from attn_dispatch.cli.info import environment
-from attn_dispatch.ops._checks import suggestion
 from attn_dispatch.testing import Cell, Outcome, _report, cells, run_cells
 
 
@@ -24,8 +24,8 @@ def _default_workers(matrix: list[Cell]) -> int:
 
 def _misspellings(backends: Collection[str]) -> Iterator[str]:
     """Registration lets unknown ops and options pass, since another release may have them."""
-    specs = _registry.ops()
-    for name, backend in _registry.backends().items():
+    specs = registry.ops()
+    for name, backend in registry.backends().items():
         for kernel in backend.kernels if name in backends else ():
             if (spec := specs.get(kernel.op)) is None:
                 yield f"{name} names the unknown op {kernel.op!r}.{suggestion(kernel.op, specs)}"
@@ -41,10 +41,10 @@ def _problems(outcomes: list[Outcome], backend: str | None) -> list[str]:
     reasons = {status.name: status.reason for status in attn_dispatch.backends()}
     problems = [
         f"{name} ran nothing: {reasons.get(name) or 'it takes no case asked for, or there is none'}"
-        for name in _override.parse(backend) or ()
+        for name in override.parse(backend) or ()
         if name not in ran
     ]
-    problems += dict.fromkeys(_misspellings(_override.parse(backend) or ()))
+    problems += dict.fromkeys(_misspellings(override.parse(backend) or ()))
     if failures := sum(outcome.status == "failed" for outcome in outcomes):
         problems.append(f"{failures} of {len(outcomes)} cells failed")
     return problems or ([] if ran else ["no backend ran anything"])

@@ -6,10 +6,11 @@ import torch
 import typer
 
 import attn_dispatch
-from attn_dispatch import _binding, _registry
-from attn_dispatch._device import KNOWN_DEVICES, Device
+from attn_dispatch._contract import checks
+from attn_dispatch._contract.device import KNOWN_DEVICES, Device
+from attn_dispatch._runtime import binding
+from attn_dispatch._select import registry
 from attn_dispatch.cli import _arguments
-from attn_dispatch.ops import _checks as checks
 
 
 def _device(name: str | None) -> Device:
@@ -36,8 +37,8 @@ def explain(
     deterministic: Annotated[bool, typer.Option("--deterministic", help="In that mode.")] = False,
 ) -> None:
     """Print every backend's verdict on a call. Exits with 1 if none can serve it."""
-    spec = _registry.op_spec(op)
-    named = _binding.bind(spec, (), _arguments.build(spec, words, _arguments.parse_dtype(dtype)))
+    spec = registry.op_spec(op)
+    named = binding.bind(spec, (), _arguments.build(spec, words, _arguments.parse_dtype(dtype)))
     for name in spec.names("value", "bias") if train else ():
         if name in named and named[name].is_floating_point():
             named[name].requires_grad_()

@@ -11,9 +11,9 @@ import torch
 import typer
 
 import attn_dispatch
-from attn_dispatch import _registry
+from attn_dispatch._contract.spec import OpSpec
+from attn_dispatch._select import registry
 from attn_dispatch.cli._output import print_table
-from attn_dispatch.ops.spec import OpSpec
 from attn_dispatch.testing import Maker
 
 FORMAT_VERSION = 1
@@ -63,7 +63,7 @@ def info(
 ) -> None:
     """Show devices, plugins and versions, and what each op runs on. Paste it in bug reports."""
     facts, devices, backends = environment(), attn_dispatch.devices(), attn_dispatch.backends()
-    routes = [_route(spec, device) for device in devices for spec in _registry.ops().values()]
+    routes = [_route(spec, device) for device in devices for spec in registry.ops().values()]
     if as_json:
         statuses = [dataclasses.asdict(backend) for backend in backends]
         report = {"version": FORMAT_VERSION, **facts, "backends": statuses, "ops": routes}

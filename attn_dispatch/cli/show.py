@@ -7,9 +7,9 @@ from typing import Annotated
 import torch
 import typer
 
-from attn_dispatch import _registry
-from attn_dispatch._errors import InvalidInputError
-from attn_dispatch._plan import kernel_args
+from attn_dispatch._contract.errors import InvalidInputError
+from attn_dispatch._runtime.plan import kernel_args
+from attn_dispatch._select import registry
 from attn_dispatch.cli import _arguments
 from attn_dispatch.cli._output import check_picture
 
@@ -25,7 +25,7 @@ def show(
     ] = None,
 ) -> None:
     """Draw who attends to whom, to check a window or a block mask before training on it."""
-    spec = _registry.op_spec(op)
+    spec = registry.op_spec(op)
     if spec.visible is None:
         raise InvalidInputError(f"{op} has no picture: its OpSpec gives no `visible`")
     check_picture("--output", output)

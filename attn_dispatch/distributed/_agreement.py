@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from attn_dispatch._errors import InvalidInputError, NoBackendError, describe
+from attn_dispatch._contract.errors import InvalidInputError, NoBackendError, describe
 
 _checking = ContextVar("attn_dispatch_ranks_vote", default=True)
 

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attn_dispatch._dispatch import call
-from attn_dispatch._merge import merge
+from attn_dispatch._runtime.dispatch import call
+from attn_dispatch._runtime.merge import merge
 from attn_dispatch.distributed._layout import Layout
 from attn_dispatch.ops._formula import masked_attention
 from attn_dispatch.ops.split_k import SplitKArgs

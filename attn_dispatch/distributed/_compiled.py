@@ -2,7 +2,7 @@
 
 import torch
 
-from attn_dispatch._dispatch import call
+from attn_dispatch._runtime.dispatch import call
 
 call_outside_graph = torch.compiler.disable(
     call,

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from attn_dispatch import _binding, _registry
-from attn_dispatch._dispatch import call
-from attn_dispatch._tensors import dense_strides
+from attn_dispatch._contract.tensors import dense_strides
+from attn_dispatch._runtime import binding
+from attn_dispatch._runtime.dispatch import call
+from attn_dispatch._select import registry
 from attn_dispatch.distributed import _cache, _floyd, _heads
 from attn_dispatch.distributed._agreement import Agreement
 from attn_dispatch.distributed._axes import MERGED
@@ -29,8 +30,8 @@ def call_sharded(op: str, args: Sequence[Any], kwargs: Mapping[str, Any], backen
     mesh = first.device_mesh
     agreement = Agreement(op, mesh, first.device)
     with agreement.sharing_failure():
-        spec = _registry.op_spec(op)
-        named = _binding.bind(spec, args, kwargs)
+        spec = registry.op_spec(op)
+        named = binding.bind(spec, args, kwargs)
         layout = find_layout(spec, named, mesh)
     if layout.moves_inputs:
         agreement.confirm(layout.description)
@@ -38,7 +39,7 @@ def call_sharded(op: str, args: Sequence[Any], kwargs: Mapping[str, Any], backen
     ulysses = next((_heads.Ulysses(layout, mesh, dim) for dim in layout.dims("s")), None)
     with agreement.sharing_failure():
         pieces = {name: _piece(layout, mesh, name, named[name]) for name in layout.arguments}
-        local = _binding.autocast(spec.names("value"), {**named, **pieces})
+        local = binding.autocast(spec.names("value"), {**named, **pieces})
         if ulysses:
             local = ulysses.to_heads(local)
         heads = ulysses.heads if ulysses else layout.share("h")
@@ -60,7 +61,7 @@ def _piece(layout: Layout, mesh: DeviceMesh, name: str, value: Any) -> Any:
     argument = layout.arguments[name]
     literal = not isinstance(value, Tensor)
     if literal:
-        value = _binding.host_indices(name, value)
+        value = binding.host_indices(name, value)
     elif value.requires_grad and not isinstance(value, DTensor):
         value = DTensor.from_local(value, mesh, argument.placements)  # Sums its gradient.
     if isinstance(value, DTensor):

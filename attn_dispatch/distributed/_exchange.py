@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from attn_dispatch._tensors import accumulation_dtype
+from attn_dispatch._contract.tensors import accumulation_dtype
 from attn_dispatch.distributed._ranges import resized, take
 
 

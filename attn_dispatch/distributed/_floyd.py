@@ -12,10 +12,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from attn_dispatch import _binding, _opaque, dropout
-from attn_dispatch._autograd import refuse_second_derivative
-from attn_dispatch._plan import row_sum
-from attn_dispatch._tensors import accumulation_dtype, empty_dense
+from attn_dispatch import dropout
+from attn_dispatch._contract.tensors import accumulation_dtype, empty_dense
+from attn_dispatch._runtime import binding, opaque
+from attn_dispatch._runtime.autograd import refuse_second_derivative
+from attn_dispatch._runtime.plan import row_sum
 from attn_dispatch.distributed._exchange import Pieces, exchange
 from attn_dispatch.distributed._layout import Layout
 from attn_dispatch.distributed._ranges import chunks, take
@@ -30,7 +31,7 @@ class _Blocks:
         self.layout = layout
         self.options = {n: v for n, v in local.items() if n not in layout.arguments}
         self.options["backend"] = backend
-        self.gradients = _binding.wanted_gradients(layout.spec.names("value", "bias"), local)
+        self.gradients = binding.wanted_gradients(layout.spec.names("value", "bias"), local)
         self.groups = {
             name: mesh.get_group(dim)
             for name, argument in layout.arguments.items()
@@ -55,7 +56,7 @@ class _Blocks:
             named[name] = self.cut(name, tensor, columns)
             if name in self.groups:
                 named[name] = exchange(named[name], self.groups[name], *self._pieces(name, columns))
-        return _opaque.pack("floyd", named | self.options, self.gradients)
+        return opaque.pack("floyd", named | self.options, self.gradients)
 
     def scatter(self, name: str, grad: Tensor, columns: range) -> Tensor:
         if name not in self.groups:

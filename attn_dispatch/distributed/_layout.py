@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from attn_dispatch import _binding
-from attn_dispatch._errors import InvalidInputError
-from attn_dispatch._plan import Plan
+from attn_dispatch._contract import checks
+from attn_dispatch._contract.errors import InvalidInputError
+from attn_dispatch._contract.spec import OpSpec
+from attn_dispatch._runtime import binding
+from attn_dispatch._runtime.plan import Plan
 from attn_dispatch.distributed._axes import EXCHANGED, MERGED, SPLIT_OF, axes_of
 from attn_dispatch.distributed._ranges import chunks, contains, key_heads, within
-from attn_dispatch.ops import _checks as checks
-from attn_dispatch.ops.spec import OpSpec
 
 _MAX_LAYOUTS = 256
 _layouts: dict[Hashable, "Layout"] = {}
@@ -61,7 +61,7 @@ def _stand_ins(spec: OpSpec[Any], named: Mapping[str, Any]) -> dict[str, Any]:
     """The call on one device, after autocast, with tensors that take no memory."""
     dense = {name: value for name, value in named.items() if _is_dense(value)}
     scalars = {n: torch.empty((), dtype=t.dtype, device=t.device) for n, t in dense.items()}
-    scalars = _binding.autocast(spec.names("value"), scalars)
+    scalars = binding.autocast(spec.names("value"), scalars)
     return {**named, **{name: scalars[name].expand(t.shape) for name, t in dense.items()}}
 
 
@@ -73,7 +73,7 @@ class Layout:
         self.mesh_shape = tuple(mesh.shape)
         self.coordinate = tuple(mesh.get_coordinate() or ())
         stand_ins = _stand_ins(spec, named)
-        self.whole = Plan(spec, stand_ins, _binding.describe_call(spec, stand_ins, (), False))
+        self.whole = Plan(spec, stand_ins, binding.describe_call(spec, stand_ins, (), False))
         given = {n: named[n] for n in self.op_axes.tensors if named.get(n) is not None}
         self.extents = {
             letter: size
@@ -139,7 +139,7 @@ class Layout:
         return ""
 
     def _argument(self, name: str, value: Any) -> Argument:
-        shape = (value if isinstance(value, Tensor) else _binding.host_indices(name, value)).shape
+        shape = (value if isinstance(value, Tensor) else binding.host_indices(name, value)).shape
         letters = self.op_axes.tensors[name][len(self.op_axes.tensors[name]) - len(shape) :]
         broadcasts = name not in self.spec.names("value")
         axes = "".join(
@@ -221,7 +221,7 @@ class Layout:
     ) -> dict[str, str]:
         """What must be equal on all ranks, by argument."""
         problem = self.whole.problem
-        learned = _binding.wanted_gradients(self.spec.names("value", "bias"), named)
+        learned = binding.wanted_gradients(self.spec.names("value", "bias"), named)
         described = {"op": self.spec.name}
         for name in self.spec.parameters:
             value = named.get(name) if name in self.op_axes.tensors else getattr(problem.args, name)
@@ -231,7 +231,7 @@ class Layout:
                 described[name] = f"({list(value.shape)}, {stand_ins[name].dtype}, {placed}{needs})"
             else:
                 described[name] = repr(value)
-        flags = _binding.result_flags(self.spec)
+        flags = binding.result_flags(self.spec)
         return described | {flag: repr(flag in problem.options) for flag in flags}
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from attn_dispatch._tensors import accumulation_dtype
+from attn_dispatch._contract.tensors import accumulation_dtype
 
 
 def softmax(scores: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attn_dispatch._kernel import lazy
-from attn_dispatch.ops import _checks as checks
+from attn_dispatch._contract import checks
+from attn_dispatch._contract.kernel import lazy
+from attn_dispatch._contract.spec import OpSpec, TensorArg
 from attn_dispatch.ops._formula import masked_attention, qkv_bytes, query_rows
-from attn_dispatch.ops.spec import OpSpec, TensorArg
 
 
 class BlockSparseArgs(NamedTuple):

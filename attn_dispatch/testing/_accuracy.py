@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attn_dispatch._tensors import accumulation_dtype
+from attn_dispatch._contract.tensors import accumulation_dtype
 
 PLAIN_FACTOR = 2
 ROUNDINGS = 3

@@ -11,12 +11,13 @@ from typing import Literal
 
 import torch
 
-from attn_dispatch import _dispatch, _override, _registry
-from attn_dispatch._errors import BackendWarning, describe
-from attn_dispatch._kernel import Direction, Kernel
-from attn_dispatch._selector import Choice
-from attn_dispatch.ops import _checks as checks
-from attn_dispatch.testing._case import Case, Maker
+from attn_dispatch._contract import checks
+from attn_dispatch._contract.case import Case, Maker
+from attn_dispatch._contract.errors import BackendWarning, describe
+from attn_dispatch._contract.kernel import Direction, Kernel
+from attn_dispatch._runtime import dispatch
+from attn_dispatch._select import override, registry
+from attn_dispatch._select.selector import Choice
 from attn_dispatch.testing._random_cases import random_case, random_cases
 from attn_dispatch.testing._verify import Trial
 
@@ -50,17 +51,17 @@ class Outcome:
 def _torch_devices(only: str | None) -> list[torch.device]:
     present = [
         torch.device("cpu") if record.type == "cpu" else torch.device(record.type, record.index)
-        for record in _registry.devices_of()
+        for record in registry.devices_of()
     ]
     if only is None:  # One of each model is enough.
-        models = {(d.type, _registry.device_record(d).name): d for d in reversed(present)}
+        models = {(d.type, registry.device_record(d).name): d for d in reversed(present)}
         return list(reversed(models.values()))
     names = {name: device for device in reversed(present) for name in (device.type, str(device))}
     return [names[checks.one_of("device", only, sorted(names))]]
 
 
 def _kernels(backend: str, op: str) -> list[Kernel]:
-    record = _registry.backends().get(backend)
+    record = registry.backends().get(backend)
     return [kernel for kernel in record.kernels if kernel.op == op] if record else []
 
 
@@ -76,12 +77,12 @@ def cells(
 
     `random` asks for that many seeded random cases of each built-in op in place of its own.
     """
-    backends = _override.parse(backend) or _registry.backends()
-    specs = _registry.ops().values() if op is None else [_registry.op_spec(op)]
+    backends = override.parse(backend) or registry.backends()
+    specs = registry.ops().values() if op is None else [registry.op_spec(op)]
     devices, found = _torch_devices(device), []
     for spec, name in itertools.product(specs, backends):
         targets = [target for kernel in _kernels(name, spec.name) for target in kernel.targets]
-        suited = [d for d in devices if any(t.matches(_registry.device_record(d)) for t in targets)]
+        suited = [d for d in devices if any(t.matches(registry.device_record(d)) for t in targets)]
         if targets and not suited:
             found += [Cell(spec.name, "", name, "", "", direction) for direction in _DIRECTIONS]
         cases = random_cases(spec.name, random) if random else spec.cases()
@@ -106,9 +107,9 @@ def _run(cell: Cell, case: Case) -> Outcome:
     train = cell.direction == "backward"
     trial = Trial(cell.op, case, Maker(getattr(torch, cell.dtype), cell.device), train=train)
     # A backward needs some forward, which a backend need not have itself.
-    fallbacks = [name for name, backend in _registry.backends().items() if backend.fallback]
+    fallbacks = [name for name, backend in registry.backends().items() if backend.fallback]
     allowed = [cell.backend, *(fallbacks if train else ())]
-    explain = functools.partial(_dispatch.explain, cell.op, backend=allowed)
+    explain = functools.partial(dispatch.explain, cell.op, backend=allowed)
     choice = explain(**trial.call)
     verdict = choice.backward if train else choice.forward
     if verdict is None or verdict.kernel is None or verdict.backend != cell.backend:
@@ -119,7 +120,7 @@ def _run(cell: Cell, case: Case) -> Outcome:
         if other := explain(**with_lse).forward:
             calls = [with_lse] if other.kernel is verdict.kernel else [trial.call, with_lse]
     device = choice.problem.device
-    emulated = trial.make.device in _registry.pretended or all(
+    emulated = trial.make.device in registry.pretended or all(
         target.emulated for target in verdict.kernel.targets if target.matches(device)
     )
     chosen = [v.kernel for v in (choice.forward, choice.backward) if v and v.kernel]
@@ -137,7 +138,7 @@ def _run(cell: Cell, case: Case) -> Outcome:
 
 
 def _case_of(cell: Cell) -> Case:
-    for case in _registry.op_spec(cell.op).cases():
+    for case in registry.op_spec(cell.op).cases():
         if case.name == cell.case:
             return case
     return random_case(cell.op, int(cell.case.removeprefix("random_")))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from attn_dispatch.testing._case import Case, Maker
+from attn_dispatch._contract.case import Case, Maker
 from attn_dispatch.testing.cases import block_sparse, floyd, sliding_chunk_2d, sliding_tile, split_k
 from attn_dispatch.testing.cases._common import (
     channels_outside,

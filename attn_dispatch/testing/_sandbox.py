@@ -9,35 +9,36 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from attn_dispatch import _plan, _registry
-from attn_dispatch._device import Device
+from attn_dispatch._contract.device import Device
+from attn_dispatch._runtime import plan as plans
+from attn_dispatch._select import registry
 
 _ALLOCATORS = [
     *((torch, name) for name in ("empty", "empty_like", "empty_strided")),
     *((Tensor, name) for name in ("new_empty", "new_empty_strided")),
-    (_plan, "empty_on_current_gpu"),
+    (plans, "empty_on_current_gpu"),
 ]
 
 
 @contextlib.contextmanager
 def plugged_in(plugin: object, name: str = "temporary") -> Iterator[None]:
     """Register a module or object with hook implementations for the length of the block."""
-    _registry.register(plugin, name)
+    registry.register(plugin, name)
     try:
         yield
     finally:
-        _registry.unregister(name)
+        registry.unregister(name)
 
 
 @contextlib.contextmanager
 def pretend_device(device: Device) -> Iterator[None]:
     """Within the block, selection takes CPU tensors to be on `device`."""
-    _registry.plans.clear()
+    registry.plans.clear()
     try:
-        with mock.patch.dict(_registry.pretended, {torch.device("cpu"): device}):
+        with mock.patch.dict(registry.pretended, {torch.device("cpu"): device}):
             yield
     finally:
-        _registry.plans.clear()
+        registry.plans.clear()
 
 
 @contextlib.contextmanager

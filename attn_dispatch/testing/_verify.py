@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from attn_dispatch import _binding, _dispatch, _registry, dropout
-from attn_dispatch._plan import kernel_args
-from attn_dispatch._tensors import accumulation_dtype
+from attn_dispatch import dropout
+from attn_dispatch._contract.case import Case, Maker
+from attn_dispatch._contract.tensors import accumulation_dtype
+from attn_dispatch._runtime import binding, dispatch
+from attn_dispatch._runtime.plan import kernel_args
+from attn_dispatch._select import registry
 from attn_dispatch.testing._accuracy import Expected, assert_accurate, assert_zero, largest_logit
-from attn_dispatch.testing._case import Case, Maker
 from attn_dispatch.testing._sandbox import poisoned_memory
 
 _DROPOUT_SEED = 7
@@ -21,8 +23,8 @@ _DROPOUT_SEED = 7
 
 def dense(op: str, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     """Output and LSE by the op's plain formula, in the inputs' dtype. For small inputs."""
-    spec = _registry.op_spec(op)
-    return spec.dense(kernel_args(op, _binding.bind(spec, args, kwargs)))
+    spec = registry.op_spec(op)
+    return spec.dense(kernel_args(op, binding.bind(spec, args, kwargs)))
 
 
 class _WideProducts(TorchDispatchMode):
@@ -42,7 +44,7 @@ class Trial:
     """A case's data, with what it takes to run it and to judge the results."""
 
     def __init__(self, op: str, case: Case, make: Maker, *, train: bool) -> None:
-        self.spec, self.case, self.make = _registry.op_spec(op), case, make
+        self.spec, self.case, self.make = registry.op_spec(op), case, make
         self.call = dict(case.build(make))
         self.wanted = [
             name
@@ -65,7 +67,7 @@ class Trial:
         return {name: value for name, value in self.call.items() if isinstance(value, Tensor)}
 
     def run(self, backend: Sequence[str]) -> dict[str, Tensor]:
-        returned = _dispatch.call(self.spec.name, **self.call, backend=backend)
+        returned = dispatch.call(self.spec.name, **self.call, backend=backend)
         outputs = returned if isinstance(returned, tuple) else (returned,)
         names = ("out", "row_max", "row_sum") if len(outputs) == 3 else ("out", "lse")
         results = {name: t.detach() for name, t in zip(names, outputs, strict=False)}

@@ -7,8 +7,8 @@ import npu_wheel
 import pytest
 import torch
 
-from attn_dispatch import _registry
-from attn_dispatch._device import KNOWN_DEVICES
+from attn_dispatch._contract.device import KNOWN_DEVICES
+from attn_dispatch._select import registry
 from attn_dispatch.testing import pretend_device
 from attn_dispatch_ascend.runtime import VENDOR_OPS
 
@@ -34,9 +34,9 @@ def fresh_probes():
         pytest.skip("torch_npu is real here: run `attn-dispatch check --backend ascend`")
 
     def forget():
-        _registry.missing_software.cache_clear()
-        _registry.probe_devices.cache_clear()
-        _registry.plans.clear()
+        registry.missing_software.cache_clear()
+        registry.probe_devices.cache_clear()
+        registry.plans.clear()
 
     forget()
     yield

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch._device import KNOWN_DEVICES
+from attn_dispatch._contract.device import KNOWN_DEVICES
 from attn_dispatch.testing import pretend_device
 
 

@@ -6,7 +6,7 @@ from helpers import OPS, backend, kernel, leaves, sample
 from torch.utils.checkpoint import checkpoint
 
 import attn_dispatch as ad
-from attn_dispatch._tensors import dense_strides
+from attn_dispatch._contract.tensors import dense_strides
 from attn_dispatch.testing import dense
 
 RICH = {

@@ -6,7 +6,9 @@ import pytest
 import torch
 from helpers import OPS, backend, kernel
 
-from attn_dispatch import _plan, _registry, cli
+from attn_dispatch import cli
+from attn_dispatch._runtime import plan as plans
+from attn_dispatch._select import registry
 from attn_dispatch.cli import _arguments, _picture
 from attn_dispatch.plugin import BackendUnavailable, Target
 
@@ -140,8 +142,8 @@ def test_show_writes_a_picture(run, tmp_path, op):
 
 
 def panels(op, line):
-    spec = _registry.op_spec(op)
-    args = _plan.kernel_args(op, _arguments.build(spec, line.split(), torch.float32))
+    spec = registry.op_spec(op)
+    args = plans.kernel_args(op, _arguments.build(spec, line.split(), torch.float32))
     figure = _picture.draw(op, args, lambda rows: spec.visible(args, rows)[0, 0], None)
     return [torch.tensor(axes.images[0].get_array().tolist()) for axes in figure.axes]
 

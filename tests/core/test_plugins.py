@@ -8,7 +8,7 @@ import torch
 from helpers import backend, kernel, plugin_of, python, sample
 
 import attn_dispatch as ad
-from attn_dispatch import _registry
+from attn_dispatch._select import registry
 from attn_dispatch.plugin import Backend, Device, DeviceProbe, Kernel, OpSpec, Target, TensorArg
 from attn_dispatch.testing import Case, cells, plugged_in, run_cells
 
@@ -50,8 +50,8 @@ def test_a_plugin_that_fails_to_load_stops_nothing_else(
     (info / "METADATA").write_text("Name: a-broken-one\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text("[attn_dispatch]\nbroken = a_broken_one\n")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(_registry, "_plugins", [])
-    monkeypatch.setattr(_registry, "_discovered", False)
+    monkeypatch.setattr(registry, "_plugins", [])
+    monkeypatch.setattr(registry, "_discovered", False)
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -97,7 +97,7 @@ def test_a_plugin_contributes_a_device_type():
         assert status("acme").reason == "no suitable device: it needs privateuseone"
     with plugged_in(plugin_of(backends=backends, devices=[DeviceProbe(chip.type, lambda: [chip])])):
         assert ad.devices()[0] == chip
-        assert _registry.device_record(torch.device("privateuseone:0")) == chip
+        assert registry.device_record(torch.device("privateuseone:0")) == chip
         assert status("acme").available
     with plugged_in(plugin_of(backends=backends, devices=[DeviceProbe(chip.type, lambda: 1 / 0)])):
         assert "device probe failed: ZeroDivisionError" in status("acme").reason

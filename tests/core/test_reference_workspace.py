@@ -51,7 +51,7 @@ LARGE = {
 @pytest.mark.parametrize("op", OPS)
 def test_no_tensor_grows_with_the_score_matrix(op):
     call = LARGE[op](Maker(torch.float32, "cpu"))
-    plan = ad._plan.find_plan(op, call, "reference", ("q",), False)
+    plan = ad._runtime.plan.find_plan(op, call, "reference", ("q",), False)
     args = plan.args(tuple(call.values()))
     with LargestTensor() as largest:
         result = plan.forward(args)

@@ -9,7 +9,8 @@ import torch
 from helpers import backend, kernel, leaves, sample
 
 import attn_dispatch as ad
-from attn_dispatch import _plan, _registry
+from attn_dispatch._runtime import plan as plans
+from attn_dispatch._select import registry
 from attn_dispatch.plugin import BackendUnavailable, Device, Target
 from attn_dispatch.testing import pretend_device
 
@@ -198,13 +199,13 @@ def test_a_failing_kernel_raises_and_is_not_retried():
 
 
 def test_the_cache_is_bounded_and_selection_runs_once_per_shape(call, monkeypatch):
-    monkeypatch.setattr(_plan, "MAX_PLANS", 4)
+    monkeypatch.setattr(plans, "MAX_PLANS", 4)
     checked = []
     with backend("counting", kernel(check=lambda problem: checked.append(problem) or ())):
         for scale in range(10):
             ad.floyd(**call, scale=scale)
             ad.floyd(**call, scale=scale)
-        assert (len(checked), len(_registry.plans)) == (10, 4)
+        assert (len(checked), len(registry.plans)) == (10, 4)
 
 
 def messages(*calls, **options):
@@ -265,7 +266,7 @@ def test_cuda_probe_names_the_architecture_by_vendor(monkeypatch, hip, capabilit
     card = type("Card", (), facts | dict(zip(("major", "minor"), capability, strict=True)))
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
-    device = ad._device._cuda_device(3)
+    device = ad._contract.device._cuda_device(3)
     assert (device.architecture, device.index) == (name, 3)
     assert device.vendor == ("amd" if hip else "nvidia")
 
@@ -312,12 +313,12 @@ def test_calls_that_differ_in_anything_but_data_get_their_own_problem():
 
 def test_a_repeated_tensor_takes_the_short_way_and_new_lists_share_a_plan(monkeypatch):
     q, k, _ = sample("split_k").values()
-    _registry.plans.clear()
+    registry.plans.clear()
     for length in range(5):
         ad.split_k(q, k, k, kv_lens=[length, 9])
-    assert len(_registry.plans) == 1
+    assert len(registry.plans) == 1
     wanted = ad.split_k(q, k, k)
-    monkeypatch.delattr(ad._dispatch, "_new_call")
+    monkeypatch.delattr(ad._runtime.dispatch, "_new_call")
     assert torch.equal(ad.split_k(q, k, k), wanted)
 
 

@@ -25,7 +25,7 @@ def test_the_automatic_choice_is_a_gpu_backend(op):
 def test_nothing_synchronises_on_a_first_or_a_later_call(op, backend):
     call = gpu_call(op, backend)
     wanted = step(op, call)
-    ad._registry.plans.clear()
+    ad._select.registry.plans.clear()
     torch.cuda.set_sync_debug_mode("error")
     try:
         results = step(op, call), step(op, call)
@@ -71,7 +71,7 @@ def test_compiled_with_a_changing_batch(op, backend):
     compiled = torch.compile(ad.call, fullgraph=True, dynamic=True, backend=counter)
     for batch in (11, 13):  # Unlike any other size, or Dynamo would tie the two together.
         call = gpu_call(op, backend, "plain")
-        for name in ad._registry.op_spec(op).names("value"):
+        for name in ad._select.registry.op_spec(op).names("value"):
             shape = (batch, *call[name].shape[1:])
             call[name] = torch.randn(shape, device="cuda").half().requires_grad_(op != "split_k")
         assert_same(step(op, call, compiled), step(op, call))
@@ -109,7 +109,7 @@ def test_activation_checkpointing(op, backend):
 def test_eight_threads_with_different_overrides():
     work = [*KERNELS, ("block_sparse", "reference")]
     wanted = [step(op, gpu_call(op, backend)) for op, backend in work]
-    ad._registry.plans.clear()
+    ad._select.registry.plans.clear()
 
     def repeat(op, backend):
         with ad.use_backend(backend), torch.cuda.stream(torch.cuda.Stream()):

@@ -23,7 +23,7 @@ def _release_memory():
 def with_batch(op, call, batch):
     """Zeros, and the call's own data in the last rows."""
     grown = dict(call)
-    for name in ad._registry.op_spec(op).names("value"):
+    for name in ad._select.registry.op_spec(op).names("value"):
         small = call[name].detach()
         grown[name] = small.new_zeros(batch, *small.shape[1:])
         grown[name][-len(small) :] = small
@@ -36,7 +36,7 @@ def test_tensors_past_2_to_the_31_elements(op, backend):
     if torch.cuda.mem_get_info()[0] < 55 << 30:
         pytest.skip("needs 55 GiB of free GPU memory")
     call = gpu_call(op, backend, "plain")
-    largest = max(call[name][0].numel() for name in ad._registry.op_spec(op).names("value"))
+    largest = max(call[name][0].numel() for name in ad._select.registry.op_spec(op).names("value"))
     wanted = step(op, call)
     results = step(op, with_batch(op, call, 2**31 // largest + 9))
     assert_same([result[-len(call["q"]) :] for result in results], list(wanted))
@@ -47,7 +47,7 @@ def test_tensors_past_2_to_the_31_elements(op, backend):
 def test_the_call_after_running_out_of_memory_works(op, backend):
     call = gpu_call(op, backend, "plain")
     wanted = step(op, call)
-    values = ad._registry.op_spec(op).names("value")
+    values = ad._select.registry.op_spec(op).names("value")
     batch = 2**39 // call["q"][0].numel()
     huge = {name: call[name][:1].expand(batch, *call[name].shape[1:]) for name in values}
     with pytest.raises((torch.OutOfMemoryError, ad.NoBackendError)):
@@ -66,8 +66,8 @@ def test_the_call_after_running_out_of_memory_works(op, backend):
 
 
 def test_ten_thousand_calls_with_changing_shapes_leak_nothing(monkeypatch):
-    monkeypatch.setattr(ad._plan, "MAX_PLANS", 140)
-    ad._registry.plans.clear()
+    monkeypatch.setattr(ad._runtime.plan, "MAX_PLANS", 140)
+    ad._select.registry.plans.clear()
     calls = itertools.cycle([(op, gpu_call(op, backend, "plain")) for op, backend in KERNELS])
 
     def run(numbers):

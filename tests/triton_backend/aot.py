@@ -23,7 +23,7 @@ from unittest import mock
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch._device import KNOWN_DEVICES
+from attn_dispatch._contract.device import KNOWN_DEVICES
 
 DEVICES = {
     "sm_80": KNOWN_DEVICES["a100"],

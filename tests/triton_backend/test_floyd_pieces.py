@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from attn_dispatch._device import KNOWN_DEVICES
+from attn_dispatch._contract.device import KNOWN_DEVICES
 from attn_dispatch.ops.floyd import normalize
 from attn_dispatch.plugin import Problem
 from attn_dispatch.testing import Case, Maker, cells, run_cell

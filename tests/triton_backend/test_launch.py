@@ -10,7 +10,7 @@ import torch
 
 import attn_dispatch as ad
 import attn_dispatch_triton
-from attn_dispatch._device import KNOWN_DEVICES
+from attn_dispatch._contract.device import KNOWN_DEVICES
 from attn_dispatch.plugin import BackendUnavailable, Problem
 from attn_dispatch_triton.launch import Launch, aligned, row_alignment
 from attn_dispatch_triton.limits import dot_precision

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch import _registry
-from attn_dispatch._device import KNOWN_DEVICES
+from attn_dispatch._contract.device import KNOWN_DEVICES
+from attn_dispatch._select import registry
 from attn_dispatch.ops import _checks
 from attn_dispatch.testing import Case, Maker, pretend_device
 from attn_dispatch.testing._verify import Trial
@@ -29,9 +29,9 @@ def check(op, build, dtype=torch.float32):
 @pytest.fixture(autouse=True)
 def fresh_plans():
     """Plans keep launches, which must not carry a patched constant from test to test."""
-    _registry.plans.clear()
+    registry.plans.clear()
     yield
-    _registry.plans.clear()
+    registry.plans.clear()
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch.testing._case import Case, Maker
+from attn_dispatch._contract.case import Case, Maker
 
 HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
 _VALUES = ("q", "k", "v", "k_ij", "v_ij", "k_jk", "v_jk")

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from attn_dispatch.testing._case import Case, Maker, pad_with_nan
+from attn_dispatch._contract.case import Case, Maker, pad_with_nan
 from attn_dispatch.testing.cases._common import BRAIN, HALF, assert_near, shared_cases
 
 

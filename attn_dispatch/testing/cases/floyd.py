@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from attn_dispatch.testing._case import Case, Maker
+from attn_dispatch._contract.case import Case, Maker
 from attn_dispatch.testing.cases._common import BRAIN, HALF, SINGLE, assert_near, shared_cases
 
 NAMES = ("q", "k_ij", "v_ij", "k_jk", "v_jk")

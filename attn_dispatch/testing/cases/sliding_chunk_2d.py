@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from attn_dispatch.testing._case import Case, Maker
+from attn_dispatch._contract.case import Case, Maker
 from attn_dispatch.testing.cases._common import BRAIN, HALF, SINGLE, shared_cases
 
 BIASES = ("rel_bias", "global_bias")

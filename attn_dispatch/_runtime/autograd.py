@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch._kernel import Result
-from attn_dispatch._plan import Plan, row_sum
+from attn_dispatch._contract.kernel import Result
+from attn_dispatch._runtime.plan import Plan, row_sum
 
 
 def outputs(plan: Plan, result: Result) -> Any:

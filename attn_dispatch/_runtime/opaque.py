@@ -16,12 +16,14 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from attn_dispatch import _binding, _override, _registry, dropout
-from attn_dispatch._autograd import refuse_second_derivative
-from attn_dispatch._errors import InvalidInputError
-from attn_dispatch._kernel import Result
-from attn_dispatch._plan import find_plan, row_sum
-from attn_dispatch._tensors import accumulation_dtype, empty_dense
+from attn_dispatch import dropout
+from attn_dispatch._contract.errors import InvalidInputError
+from attn_dispatch._contract.kernel import Result
+from attn_dispatch._contract.tensors import accumulation_dtype, empty_dense
+from attn_dispatch._runtime import binding
+from attn_dispatch._runtime.autograd import refuse_second_derivative
+from attn_dispatch._runtime.plan import find_plan, row_sum
+from attn_dispatch._select import override, registry
 
 NO_TRANSFORMS = (
     "attn_dispatch supports neither torch.func transforms nor forward-mode derivatives. "
@@ -40,7 +42,7 @@ _library.define(
 
 # The settings under which a forward chose. Its ticket, an index into this list, lets the
 # backward make the same choice after a `use_backend` block has ended.
-_settings: list[tuple[_override.Request, bool]] = []
+_settings: list[tuple[override.Request, bool]] = []
 _settings_lock = threading.Lock()
 
 
@@ -97,15 +99,15 @@ def _names(gradients: str) -> tuple[str, ...]:
     return tuple(gradients.split(",")) if gradients else ()
 
 
-def _ticket(settings: tuple[_override.Request, bool]) -> Tensor:
+def _ticket(settings: tuple[override.Request, bool]) -> Tensor:
     with _settings_lock:
         if settings not in _settings:
             _settings.append(settings)
         return torch.full((), _settings.index(settings), device="cpu")
 
 
-def _current_settings(backend: object) -> tuple[_override.Request, bool]:
-    return _override.requested(backend), torch.are_deterministic_algorithms_enabled()
+def _current_settings(backend: object) -> tuple[override.Request, bool]:
+    return override.requested(backend), torch.are_deterministic_algorithms_enabled()
 
 
 def _forward(op: str, structure: str, *call: Any) -> list[Tensor]:
@@ -122,7 +124,7 @@ def _forward(op: str, structure: str, *call: Any) -> list[Tensor]:
 def _fake_forward(op: str, structure: str, *call: Any) -> list[Tensor]:
     *lists, gradients, _ = call
     named = _unpack(structure, *lists)
-    first = named[_registry.op_spec(op).tensors[0].name]
+    first = named[registry.op_spec(op).tensors[0].name]
     statistics = 2 if named.get("return_stats") else 1
     dtype = accumulation_dtype(first.dtype)
     returned = [empty_dense(first)]
@@ -195,24 +197,24 @@ torch.library.register_autograd(
 )
 
 
-@_binding.constant_to_dynamo
+@binding.constant_to_dynamo
 def _roles(op: str) -> tuple[tuple[str, ...], ...]:
     """The names of the op's positional arguments, values, biases and seed."""
-    spec = _registry.op_spec(op)
+    spec = registry.op_spec(op)
     return spec.positional, *map(spec.names, ("value", "bias", "seed"))
 
 
-@_binding.constant_to_dynamo
+@binding.constant_to_dynamo
 def _mistake(op: str, positional: int, keywords: tuple[str, ...]) -> str:
     """What is wrong with the names in a call. Raised here, Dynamo would report its own error."""
     try:
-        _binding.bind(_registry.op_spec(op), [None] * positional, dict.fromkeys(keywords))
+        binding.bind(registry.op_spec(op), [None] * positional, dict.fromkeys(keywords))
     except InvalidInputError as error:
         return str(error)
     return ""
 
 
-@_binding.constant_to_dynamo
+@binding.constant_to_dynamo
 def _in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
@@ -224,7 +226,7 @@ def _by_name(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[st
     if torch.compiler.is_dynamo_compiling() and _in_forward_mode():
         raise NotImplementedError(NO_TRANSFORMS)
     positional, values, _, _ = _roles(op)
-    return _binding.autocast(values, {**dict(zip(positional, args, strict=False)), **kwargs})
+    return binding.autocast(values, {**dict(zip(positional, args, strict=False)), **kwargs})
 
 
 def forward_arguments(
@@ -233,7 +235,7 @@ def forward_arguments(
     """The arguments of `torch.ops.attn_dispatch.forward` for a call."""
     named = _by_name(op, args, kwargs)
     _, values, biases, seeds = _roles(op)
-    gradients = _binding.wanted_gradients(values + biases, named)
+    gradients = binding.wanted_gradients(values + biases, named)
     rate = named.get("dropout_p", 0) if seeds else 0
     dropping = not isinstance(rate, int | float) or rate != 0
     seed = dropout.draw_seed(named[values[0]].device) if dropping else None

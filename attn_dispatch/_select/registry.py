@@ -11,20 +11,20 @@ from typing import Any, TypeVar
 import pluggy
 import torch
 
-from attn_dispatch import _hookspecs
-from attn_dispatch._device import BUILT_IN_PROBES, Device, DeviceProbe
-from attn_dispatch._errors import BackendUnavailable, InvalidInputError, describe
-from attn_dispatch._kernel import API_VERSION, Backend, Kernel
+from attn_dispatch._contract import hookspecs
+from attn_dispatch._contract.checks import suggestion
+from attn_dispatch._contract.device import BUILT_IN_PROBES, Device, DeviceProbe
+from attn_dispatch._contract.errors import BackendUnavailable, InvalidInputError, describe
+from attn_dispatch._contract.kernel import API_VERSION, Backend, Kernel
+from attn_dispatch._contract.spec import OpSpec
 from attn_dispatch.ops import block_sparse, floyd, sliding_chunk_2d, sliding_tile, split_k
-from attn_dispatch.ops._checks import suggestion
-from attn_dispatch.ops.spec import OpSpec
 
 DISTRIBUTION = "attn-dispatch"
 _BUILT_IN_OPS: dict[str, OpSpec[Any]] = {
     module.SPEC.name: module.SPEC
     for module in (floyd, block_sparse, sliding_tile, sliding_chunk_2d, split_k)
 }
-_HOOKS = sorted(name for name in vars(_hookspecs) if name.startswith("attn_dispatch_"))
+_HOOKS = sorted(name for name in vars(hookspecs) if name.startswith("attn_dispatch_"))
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ def plugins() -> list[Plugin]:
         if not _discovered:
             _discovered = True
             # Ours go first, so that a stranger who reuses a name is the one set aside.
-            found = importlib.metadata.entry_points(group=_hookspecs.PROJECT)
+            found = importlib.metadata.entry_points(group=hookspecs.PROJECT)
             for entry in sorted(found, key=lambda e: (_origin(e)[0] != DISTRIBUTION, e.name)):
                 _plugins.append(_load(entry.name.lower(), " ".join(_origin(entry)), entry.load))
         return list(_plugins)
@@ -109,8 +109,8 @@ def _load(name: str, origin: str, load: Callable[[], object]) -> Plugin:
 
 def _hooks_of(plugin: object, name: str) -> pluggy.HookRelay:
     # A manager for each plugin, so that one's fault cannot reach another.
-    manager = pluggy.PluginManager(_hookspecs.PROJECT)
-    manager.add_hookspecs(_hookspecs)
+    manager = pluggy.PluginManager(hookspecs.PROJECT)
+    manager.add_hookspecs(hookspecs)
     manager.register(plugin, name)
     marked = {caller.name for caller in manager.get_hookcallers(plugin) or ()}
     fix = f"The hooks are {', '.join(_HOOKS)}, each marked with @hookimpl."

@@ -10,14 +10,15 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
-from attn_dispatch import _binding, _opaque, _override, _registry, _selector
-from attn_dispatch._autograd import attend, outputs
-from attn_dispatch._device import KNOWN_DEVICES, Device
-from attn_dispatch._errors import InvalidInputError
-from attn_dispatch._override import BackendNames, requested
-from attn_dispatch._plan import Plan, find_plan, remember
-from attn_dispatch._registry import plans
-from attn_dispatch.ops import _checks as checks
+from attn_dispatch._contract import checks
+from attn_dispatch._contract.device import KNOWN_DEVICES, Device
+from attn_dispatch._contract.errors import InvalidInputError
+from attn_dispatch._runtime import binding, opaque
+from attn_dispatch._runtime.autograd import attend, outputs
+from attn_dispatch._runtime.plan import Plan, find_plan, remember
+from attn_dispatch._select import override, registry, selector
+from attn_dispatch._select.override import BackendNames, requested
+from attn_dispatch._select.registry import plans
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _SCALARS = {type(None), bool, int, float, str}
@@ -50,7 +51,7 @@ def call(op: str, /, *args: Any, backend: BackendNames | None = None, **kwargs: 
             from attn_dispatch.distributed._compiled import call_outside_graph
 
             return call_outside_graph(op, *args, backend=backend, **kwargs)
-        return _opaque.call(op, args, kwargs, backend)
+        return opaque.call(op, args, kwargs, backend)
     # Modes and transforms expect to see every torch op, which a kernel called directly is not.
     if (
         _dispatch_modes()
@@ -95,18 +96,18 @@ def _new_call(
         from attn_dispatch.distributed._dtensor import call_sharded
 
         return call_sharded(op, args, kwargs, backend)
-    spec = _registry.op_spec(op)
-    named = _binding.bind(spec, args, kwargs)
+    spec = registry.op_spec(op)
+    named = binding.bind(spec, args, kwargs)
     if key is None or torch.jit.is_tracing() or any(type(t) not in _PLAIN_TENSORS for t in tensors):
-        return _opaque.call(op, args, kwargs, backend)
-    cast = _binding.autocast(spec.names("value"), named)
-    gradients = _binding.wanted_gradients(spec.names("value", "bias"), cast)
-    with _registry.lock:
+        return opaque.call(op, args, kwargs, backend)
+    cast = binding.autocast(spec.names("value"), named)
+    gradients = binding.wanted_gradients(spec.names("value", "bias"), cast)
+    with registry.lock:
         plan = find_plan(op, cast, requested(backend), gradients, _deterministic())
         # Lists of lengths change with every call, and would flood the cache.
         listed = any(isinstance(named.get(name), list | tuple) for name in spec.names("index"))
         if not listed and all(cast[name] is value for name, value in named.items()):
-            under_autocast = _binding.autocast_dtype(cast[spec.tensors[0].name]) is not None
+            under_autocast = binding.autocast_dtype(cast[spec.tensors[0].name]) is not None
             entry = (_guard(tensors), plan, under_autocast)
             remember(key, (entry, *plans.get(key, ()))[:_PLANS_PER_KEY])
     return _run(plan, tuple(cast.values()))
@@ -129,7 +130,7 @@ def _refuse_transforms(tensors: list[Tensor]) -> None:
         forward_ad._current_level >= 0
         and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
     ):
-        raise NotImplementedError(_opaque.NO_TRANSFORMS)
+        raise NotImplementedError(opaque.NO_TRANSFORMS)
 
 
 def backward(
@@ -163,7 +164,7 @@ def backward(
         fix = "Only autograd keeps the forward's dropout pattern."
         raise checks.wrong("dropout_p", f"is {kwargs['dropout_p']}", "0 in `backward`", fix)
     options = {n: v for n, v in kwargs.items() if n not in ("return_lse", "return_stats")}
-    return _opaque.backward(op, args, options, backend, (out, lse, grad_out, grad_lse))
+    return opaque.backward(op, args, options, backend, (out, lse, grad_out, grad_lse))
 
 
 def explain(
@@ -173,7 +174,7 @@ def explain(
     backend: BackendNames | None = None,
     device: Device | str | None = None,
     **kwargs: Any,
-) -> _selector.Choice:
+) -> selector.Choice:
     """What `call` would choose for these arguments, and why. No kernel runs.
 
     `device`, a record or a name such as "a100", stands in for the device of the tensors, which
@@ -189,9 +190,9 @@ def explain(
         device = KNOWN_DEVICES[checks.one_of("device", device.lower(), tuple(KNOWN_DEVICES))]
     elif device is not None and not isinstance(device, Device):
         raise InvalidInputError(f"`device` is {device!r}; expected a Device record or a name.")
-    spec = _registry.op_spec(op)
-    named = _binding.autocast(spec.names("value"), _binding.bind(spec, args, kwargs))
-    gradients = _binding.wanted_gradients(spec.names("value", "bias"), named)
-    problem = _binding.describe_call(spec, named, gradients, _deterministic(), device)
-    elsewhere = device is not None and device not in _registry.devices_of(device.type)
-    return _selector.choose(problem, _override.parse(requested(backend)), elsewhere=elsewhere)
+    spec = registry.op_spec(op)
+    named = binding.autocast(spec.names("value"), binding.bind(spec, args, kwargs))
+    gradients = binding.wanted_gradients(spec.names("value", "bias"), named)
+    problem = binding.describe_call(spec, named, gradients, _deterministic(), device)
+    elsewhere = device is not None and device not in registry.devices_of(device.type)
+    return selector.choose(problem, override.parse(requested(backend)), elsewhere=elsewhere)

@@ -5,9 +5,9 @@ from typing import Any
 
 import pluggy
 
-from attn_dispatch._device import DeviceProbe
-from attn_dispatch._kernel import Backend
-from attn_dispatch.ops.spec import OpSpec
+from attn_dispatch._contract.device import DeviceProbe
+from attn_dispatch._contract.kernel import Backend
+from attn_dispatch._contract.spec import OpSpec
 
 PROJECT = "attn_dispatch"
 

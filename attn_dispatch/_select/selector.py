@@ -12,9 +12,14 @@ from dataclasses import dataclass, replace
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from attn_dispatch import _registry
-from attn_dispatch._errors import BackendUnavailable, BackendWarning, NoBackendError, describe
-from attn_dispatch._kernel import Backend, Direction, Kernel, Problem
+from attn_dispatch._contract.errors import (
+    BackendUnavailable,
+    BackendWarning,
+    NoBackendError,
+    describe,
+)
+from attn_dispatch._contract.kernel import Backend, Direction, Kernel, Problem
+from attn_dispatch._select import registry
 
 
 @dataclass(frozen=True)
@@ -108,7 +113,7 @@ def _limit_reasons(kernel: Kernel, problem: Problem) -> Iterator[str]:
     undeclared = problem.options.difference(kernel.options)
     if kernel.direction == "backward":
         undeclared -= {"return_stats"}
-        for name in _registry.op_spec(problem.op).names("bias"):
+        for name in registry.op_spec(problem.op).names("bias"):
             if name in problem.gradients and f"grad:{name}" not in kernel.options:
                 yield f"computes no gradient for `{name}`"
     elif problem.gradients and not kernel.private_lse and "return_lse" not in kernel.options:
@@ -140,7 +145,7 @@ def _judge(
     if not forced and all(target.emulated for target in targets):
         return replace(verdict, reasons=("is interpreted here, so it runs only when named",))
     verdict = replace(verdict, suits_device=True)
-    if not elsewhere and (failure := _registry.missing_software(backend)):
+    if not elsewhere and (failure := registry.missing_software(backend)):
         return replace(verdict, reasons=_unavailable(failure), broken=True)
     try:
         if not elsewhere and (outdated := tuple(_version_reasons(kernel))):
@@ -163,7 +168,7 @@ def _verdicts(
 ) -> list[Verdict]:
     """Every verdict for one direction, the most preferred first."""
     verdicts = []
-    backends = _registry.backends()
+    backends = registry.backends()
     for name, backend in backends.items():
         kernels = [k for k in backend.kernels if (k.op, k.direction) == (problem.op, direction)]
         if allowed is not None and name not in allowed:
@@ -174,7 +179,7 @@ def _verdicts(
             verdicts += [
                 _judge(backend, k, problem, allowed is not None, elsewhere) for k in kernels
             ]
-    for plugin in _registry.plugins():
+    for plugin in registry.plugins():
         if plugin.failure and (allowed is None or plugin.name in allowed):
             reasons = _unavailable(plugin.failure)
             verdicts.append(Verdict(plugin.name, direction, reasons, broken=True))
@@ -238,7 +243,7 @@ def _slow_causes(choice: Choice, allowed: Sequence[str] | None) -> Iterator[str]
         asked_for = allowed is not None and allowed[0] == chosen.backend
         if problem.device.type == "cpu" or asked_for:
             continue
-        if not _registry.backends()[chosen.backend].fallback:
+        if not registry.backends()[chosen.backend].fallback:
             continue
         rivals = [v for v in choice.verdicts if v.direction == chosen.direction and v.reasons]
         declined = [v for v in rivals if v.suits_device and not v.broken]

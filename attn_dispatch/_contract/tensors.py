@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of the LSE, and of sums, for inputs of `dtype`."""

@@ -7,17 +7,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from attn_dispatch import _registry
-from attn_dispatch._device import Device
-from attn_dispatch._errors import InvalidInputError
-from attn_dispatch._kernel import Problem
-from attn_dispatch._tensors import with_rank
-from attn_dispatch.ops import _checks as checks
-from attn_dispatch.ops.spec import OpSpec, TensorArg
+from attn_dispatch._contract import checks
+from attn_dispatch._contract.device import Device
+from attn_dispatch._contract.errors import InvalidInputError
+from attn_dispatch._contract.kernel import Problem
+from attn_dispatch._contract.spec import OpSpec, TensorArg
+from attn_dispatch._contract.tensors import FLOAT_DTYPES, with_rank
+from attn_dispatch._select import registry
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 # Other libraries' names: ours, and what differs.
@@ -200,7 +199,7 @@ def describe_call(
         raise InvalidInputError(f"{spec.name}: {error}") from None
     return Problem(
         op=spec.name,
-        device=device or _registry.device_record(named[spec.tensors[0].name].device),
+        device=device or registry.device_record(named[spec.tensors[0].name].device),
         dtype=args[0].dtype,
         head_size=args[0].shape[-1],
         args=args,

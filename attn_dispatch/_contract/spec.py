@@ -4,12 +4,11 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from attn_dispatch.testing import Case
+from attn_dispatch._contract.case import Case
 
 ArgsT = TypeVar("ArgsT", bound=tuple[Any, ...])
 
@@ -42,7 +41,7 @@ class OpSpec(Generic[ArgsT]):
     `InvalidInputError`, and returns a NamedTuple that starts with the fields in `tensors`."""
     dense: Callable[[ArgsT], tuple[Tensor, Tensor]]
     """The plain, differentiable formula in the inputs' dtype: output and LSE."""
-    cases: Callable[[], Iterable["Case"]]
+    cases: Callable[[], Iterable[Case]]
     """What the conformance suite runs."""
     flops: Callable[[ArgsT], int] | None = None
     """Useful FLOPs of a forward."""

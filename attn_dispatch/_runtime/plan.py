@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch import _binding, _override, _registry, _selector, dropout
-from attn_dispatch._errors import InvalidInputError
-from attn_dispatch._kernel import Problem, Result, Upstream
-from attn_dispatch._tensors import (
+from attn_dispatch import dropout
+from attn_dispatch._contract.errors import InvalidInputError
+from attn_dispatch._contract.kernel import Problem, Result, Upstream
+from attn_dispatch._contract.spec import OpSpec
+from attn_dispatch._contract.tensors import (
     accumulation_dtype,
     dense_strides,
     device_constant,
     with_rank,
 )
-from attn_dispatch.ops.spec import OpSpec
+from attn_dispatch._runtime import binding
+from attn_dispatch._select import override, registry, selector
 
 MAX_PLANS = 2048
 
@@ -92,7 +94,7 @@ class Plan:
         kind = self.device.type
         self.autocast_type = kind if torch.amp.is_autocast_available(kind) else None
         self.on_gpu = kind == "cuda"
-        self.switches_device = len(_registry.devices_of(kind)) > 1
+        self.switches_device = len(registry.devices_of(kind)) > 1
 
     def _usable_as_is(self, value: Any, twin: Tensor, role: str) -> bool:
         return (
@@ -111,7 +113,7 @@ class Plan:
     def args(self, values: tuple[Any, ...], seed: Tensor | None = None) -> Any:
         """The kernel's Args from the caller's values, which come in the order first seen."""
         args = _new_tuple(self.args_type, self.pick(values + self.constants))
-        if self.adapts or (self.has_indices and _override.checks_device_values()):
+        if self.adapts or (self.has_indices and override.checks_device_values()):
             return self._adapted(args, seed)
         return args
 
@@ -123,7 +125,7 @@ class Plan:
                 fields[place] = dropout.draw_seed(self.device) if seed is None else seed
             elif value is not None:
                 if not isinstance(value, Tensor):
-                    value = _binding.host_indices(arg.name, value)
+                    value = binding.host_indices(arg.name, value)
                     literal.add(place)
                 fields[place] = with_rank(value, arg.ndim)
         if self.has_indices:
@@ -134,11 +136,11 @@ class Plan:
                     constant = device_constant(value.flatten().tolist(), self.device)
                     fields[place] = constant.view(value.shape)
                 elif arg.role == "index" and value is not None:
-                    fields[place] = _binding.kernel_indices(value, self.device)
+                    fields[place] = binding.kernel_indices(value, self.device)
         return self.args_type(*fields)
 
     def _check_values(self, args: Any) -> None:
-        readable = ("cpu", self.device.type) if _override.checks_device_values() else ("cpu",)
+        readable = ("cpu", self.device.type) if override.checks_device_values() else ("cpu",)
         on_host = {
             name: tensor.cpu()
             for name in self.spec.names("index")
@@ -220,9 +222,7 @@ class Plan:
         """The problem that is true of saved tensors, which hooks may give back in other strides."""
         strides = _strides(args[: self.tensor_count])
         if strides not in self._problems:
-            twins = [
-                None if t is None else _binding.meta_like(t) for t in args[: self.tensor_count]
-            ]
+            twins = [None if t is None else binding.meta_like(t) for t in args[: self.tensor_count]]
             relaid = self.args_type(*twins, *self.fixed_fields)
             self._problems[strides] = dataclasses.replace(self.problem, args=relaid, memo={})
         return self._problems[strides]
@@ -236,7 +236,7 @@ def _signature(name: str, value: Any, indices: Collection[str]) -> Hashable:
     """Everything about an argument that a plan may depend on."""
     if not isinstance(value, Tensor):
         if name in indices and value is not None:
-            return _binding.host_indices(name, value).shape
+            return binding.host_indices(name, value).shape
         return repr(value)  # Unlike ==, it tells 1 from 1.0 and True, and takes lists.
     if value.layout != torch.strided or value.is_nested:
         return None  # Validation refuses it.
@@ -245,37 +245,37 @@ def _signature(name: str, value: Any, indices: Collection[str]) -> Hashable:
 
 def remember(key: Hashable, entry: object) -> None:
     """Add to the cache, dropping its oldest entry if it is full. Hold the registry's lock."""
-    if key not in _registry.plans and len(_registry.plans) >= MAX_PLANS:
-        del _registry.plans[next(iter(_registry.plans))]
-    _registry.plans[key] = entry
+    if key not in registry.plans and len(registry.plans) >= MAX_PLANS:
+        del registry.plans[next(iter(registry.plans))]
+    registry.plans[key] = entry
 
 
 def find_plan(
     op: str,
     named: Mapping[str, Any],
-    request: _override.Request,
+    request: override.Request,
     gradients: tuple[str, ...],
     deterministic: bool,
     backward_only: bool = False,
 ) -> Plan:
     """The plan for arguments given by name: from the cache, or validated and chosen now."""
     settings = (op, request, gradients, deterministic, backward_only)
-    spec = _registry.op_spec(op)
+    spec = registry.op_spec(op)
     indices = spec.names("index")
     key = (settings, *named, *[_signature(name, value, indices) for name, value in named.items()])
-    plan: Plan | None = _registry.plans.get(key)
+    plan: Plan | None = registry.plans.get(key)
     if plan is not None:
         return plan
-    with _registry.lock:
-        problem = _binding.describe_call(
-            spec, _binding.bind(spec, (), named), gradients, deterministic
+    with registry.lock:
+        problem = binding.describe_call(
+            spec, binding.bind(spec, (), named), gradients, deterministic
         )
-        allowed = _override.parse(request)
+        allowed = override.parse(request)
         plan = Plan(spec, named, problem)
         if not plan.is_trivial:
-            choice = _selector.choose(problem, allowed, backward_only=backward_only)
-            _selector.require(choice)
-            _selector.warn_if_slow(choice, allowed)
+            choice = selector.choose(problem, allowed, backward_only=backward_only)
+            selector.require(choice)
+            selector.warn_if_slow(choice, allowed)
             if choice.forward and choice.forward.kernel:
                 plan.forward_kernel = choice.forward.kernel.run
             if choice.backward and choice.backward.kernel:
@@ -286,7 +286,7 @@ def find_plan(
 
 def kernel_args(op: str, named: Mapping[str, Any], seed: Tensor | None = None) -> Any:
     """The validated Args that a kernel would get for arguments given by name."""
-    spec = _registry.op_spec(op)
-    named = _binding.bind(spec, (), named)
-    plan = Plan(spec, named, _binding.describe_call(spec, named, (), False))
+    spec = registry.op_spec(op)
+    named = binding.bind(spec, (), named)
+    plan = Plan(spec, named, binding.describe_call(spec, named, (), False))
     return plan.args(tuple(named.values()), seed)

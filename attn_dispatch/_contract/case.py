@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch._binding import FLOAT_DTYPES
+from attn_dispatch._contract.tensors import FLOAT_DTYPES
 
 
 class Maker:

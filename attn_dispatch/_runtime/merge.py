@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attn_dispatch._tensors import accumulation_dtype
-from attn_dispatch.ops import _checks as checks
+from attn_dispatch._contract import checks
+from attn_dispatch._contract.tensors import accumulation_dtype
 from attn_dispatch.ops._formula import softmax
 
 

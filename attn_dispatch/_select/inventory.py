@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from attn_dispatch import _registry
-from attn_dispatch._device import Device
-from attn_dispatch._errors import BackendUnavailable
-from attn_dispatch._kernel import Backend
+from attn_dispatch._contract.device import Device
+from attn_dispatch._contract.errors import BackendUnavailable
+from attn_dispatch._contract.kernel import Backend
+from attn_dispatch._select import registry
 
 
 @dataclass(frozen=True)
@@ -22,16 +22,16 @@ class BackendStatus:
 
 def devices() -> list[Device]:
     """The devices of this machine, accelerators first."""
-    found = _registry.devices_of()
-    return [*(d for d in _registry.pretended.values() if d not in found), *found]
+    found = registry.devices_of()
+    return [*(d for d in registry.pretended.values() if d not in found), *found]
 
 
-def _missing_hardware(backend: Backend, plugin: _registry.Plugin) -> BackendUnavailable | None:
+def _missing_hardware(backend: Backend, plugin: registry.Plugin) -> BackendUnavailable | None:
     targets = [target for kernel in backend.kernels for target in kernel.targets]
     if any(target.matches(device) for device in devices() for target in targets):
         return None
     for probe in plugin.probes:
-        if failure := _registry.probe_devices(probe)[1]:
+        if failure := registry.probe_devices(probe)[1]:
             return BackendUnavailable(failure, "Check the device's driver.")
     wanted = " or ".join(dict.fromkeys(str(t) for t in targets if not t.emulated))
     return BackendUnavailable(
@@ -43,9 +43,9 @@ def _missing_hardware(backend: Backend, plugin: _registry.Plugin) -> BackendUnav
 def backends() -> list[BackendStatus]:
     """Every backend, and every plugin that was set aside, with the reason."""
     statuses = []
-    for plugin in _registry.plugins():
+    for plugin in registry.plugins():
         failures: dict[str, BackendUnavailable | None] = {
-            backend.name: _registry.missing_software(backend) or _missing_hardware(backend, plugin)
+            backend.name: registry.missing_software(backend) or _missing_hardware(backend, plugin)
             for backend in plugin.backends
         }
         if plugin.failure is not None:

@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 
-from attn_dispatch import _registry
-from attn_dispatch._errors import InvalidInputError
-from attn_dispatch.ops._checks import shown, suggestion
+from attn_dispatch._contract.checks import shown, suggestion
+from attn_dispatch._contract.errors import InvalidInputError
+from attn_dispatch._select import registry
 
 BackendNames = str | Sequence[str]
 Request = str | tuple[str, ...] | None
@@ -46,8 +46,8 @@ def parse(request: Request) -> tuple[str, ...] | None:
         return None
     text = request if isinstance(request, str) else ",".join(request)
     names = tuple(dict.fromkeys(filter(None, "".join(text.lower().split()).split(","))))
-    set_aside = (plugin.name for plugin in _registry.plugins() if plugin.failure)
-    known = list(dict.fromkeys([*_registry.backends(), *set_aside]))
+    set_aside = (plugin.name for plugin in registry.plugins() if plugin.failure)
+    known = list(dict.fromkeys([*registry.backends(), *set_aside]))
     for name in names or ("",):
         if name not in known:
             raise InvalidInputError(

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from attn_dispatch._dispatch import call
-from attn_dispatch._override import BackendNames
+from attn_dispatch._runtime.dispatch import call
+from attn_dispatch._select.override import BackendNames
 
 Indices = Tensor | Sequence[int]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from attn_dispatch._errors import InvalidInputError
+from attn_dispatch._contract.errors import InvalidInputError
 
 
 def wrong(name: str, came: str, expected: str, fix: str = "") -> InvalidInputError:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from attn_dispatch._device import Device
+from attn_dispatch._contract.device import Device
 
 API_VERSION = 1
 

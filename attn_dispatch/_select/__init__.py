@@ -1,0 +1,1 @@
+"""Which kernels exist, and which of them serves a problem."""
