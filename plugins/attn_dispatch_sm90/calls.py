@@ -15,7 +15,7 @@ from attn_dispatch.plugin import (
     Upstream,
     device_constant,
 )
-from attn_dispatch_sm90 import abi, library
+from attn_dispatch_sm90 import abi, library, torch_private
 
 Args = BlockSparseArgs | SlidingTileArgs
 
@@ -64,8 +64,7 @@ def _run(
     call.lse = result.lse.data_ptr()
     call.grad_lse = None if grad_lse is None else grad_lse.data_ptr()
     call.device = device.index
-    # As Triton does: torch.cuda.current_stream takes as long as a small kernel runs.
-    call.stream = torch._C._cuda_getCurrentRawStream(device.index)
+    call.stream = torch_private.stream_handle(device.index)
     if error := library.installed().attn_sm90_run(call):
         raise RuntimeError(f"The sm90 {problem.op} kernel could not start: {error.decode()}")
 
@@ -115,7 +114,9 @@ def addressable(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     strides = _tma_strides(tensor.shape, tensor.stride())
     if strides and tensor.data_ptr() % _ALIGNMENT_BYTES == 0:
         return tensor, strides
-    return addressable(tensor.clone(memory_format=torch.contiguous_format))
+    # An expanded axis stays expanded.
+    distinct = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride()[:3])]
+    return addressable(distinct.clone(memory_format=torch.contiguous_format).expand(tensor.shape))
 
 
 @functools.lru_cache(maxsize=256)

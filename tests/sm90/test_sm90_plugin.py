@@ -1,12 +1,14 @@
 """What the backend takes and declines, and which tensors it reads in place."""
 
 import dataclasses
+import runpy
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch_sm90 import KERNELS, calls
+from attn_dispatch_sm90 import KERNELS, calls, torch_private
 from attn_dispatch_triton.limits import RANK as TRITON_RANK
 
 
@@ -53,6 +55,11 @@ def test_limits_have_reasons():
     assert "a sequence has" in reasons(blocks(2**29 + 1, 256))
 
 
+@pytest.mark.parametrize("side", [2**16, 2**26, 2**31 - 1])
+def test_a_huge_tile_is_declined(side):
+    assert "does not divide canvas" in reasons(tiles((4, 32, 32), (side, side, side)))
+
+
 def test_only_a_softmax_bound_forward_yields_to_triton():
     def ranks(problem):
         kernels = [kernel for kernel in KERNELS if kernel.op == problem.op]
@@ -77,7 +84,6 @@ def test_aligned_views_are_read_in_place():
         lambda flat: flat[1:513].view(1, 2, 4, 64),
         lambda flat: flat[:512].view(1, 2, 64, 4).mT,
         lambda flat: flat[:544].view(1, 2, 4, 68)[..., :64],
-        lambda flat: flat[:1].expand(1, 2, 4, 64),
     ],
 )
 def test_other_views_are_copied(view):
@@ -88,6 +94,25 @@ def test_other_views_are_copied(view):
     assert strides == (0, 256, 64)
 
 
+@pytest.mark.parametrize(
+    ("stored", "strides"),
+    [((1, 1, 1, 1), (0, 0, 0)), ((2, 1, 5, 64), (320, 0, 64)), ((1, 3, 1, 1), (0, 64, 0))],
+)
+def test_a_copy_keeps_expanded_axes_expanded(stored, strides):
+    misaligned = torch.arange(700, dtype=torch.float16)[1 : 1 + torch.Size(stored).numel()]
+    tensor = misaligned.view(stored).expand(2, 3, 5, 64)
+    copy, found = calls.addressable(tensor)
+    assert torch.equal(copy, tensor)
+    assert found == strides
+    assert copy.untyped_storage().nbytes() == 2 * 64 * torch.Size(stored[:3]).numel()
+
+
 def test_batch_and_head_strides_that_no_tma_axis_spans_are_copied():
     tensor = meta(2**36).as_strided((2, 2, 4, 64), (2**35 + 8, 256, 64, 1))
     assert calls.addressable(tensor)[1] == (512, 256, 64)
+
+
+def test_the_stream_is_found_without_torchs_private_name(monkeypatch):
+    monkeypatch.delattr(torch._C, "_cuda_getCurrentRawStream", raising=False)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda i: SimpleNamespace(cuda_stream=40 + i))
+    assert runpy.run_path(torch_private.__file__)["stream_handle"](2) == 42
