@@ -169,10 +169,10 @@ def _video_offsets(args: SlidingTileArgs, axis: int, places: Tensor) -> Tensor:
 
 
 def _sliding_tile(args: SlidingTileArgs) -> Iterator[_Group]:
-    device, length, video = args.q.device, args.q.shape[2], args.video_tokens
+    device, length, text = args.q.device, args.q.shape[2], args.text_tokens
     tiles = math.prod(args.tile_counts)
     positions = torch.unravel_index(torch.arange(tiles, device=device), args.tile_counts)
-    ends = video + sliding_tile.valid_text(args).long()
+    ends = args.text_start + sliding_tile.valid_text(args).long()
 
     def extents(window: Sequence[int]) -> list[int]:
         return [min(w * t, c) for w, t, c in zip(window, args.tile, args.canvas, strict=True)]
@@ -184,26 +184,29 @@ def _sliding_tile(args: SlidingTileArgs) -> Iterator[_Group]:
             first = sliding_tile.window_start(positions[axis][tile], window[axis], count)
             places = _span(first * args.tile[axis], extent, args.canvas[axis])
             axes.append(_video_offsets(args, axis, places))
-        return _box(axes)
+        return _box(axes) + args.video_start
+
+    def text_keys(batch: Tensor) -> Tensor:
+        return _span(torch.full_like(batch, args.text_start), text, ends[batch, None])
 
     def window_keys(window: Sequence[int], batch: Tensor, _: Tensor, tile: Tensor) -> Tensor:
-        text = _span(torch.full_like(batch, video), length - video, ends[batch, None])
-        return torch.cat([tokens(window, tile), text], 1)
+        return torch.cat([tokens(window, tile), text_keys(batch)], 1)
 
     def all_keys(batch: Tensor, *_: Tensor) -> Tensor:
-        return _span(torch.zeros_like(batch), length, ends[batch, None])
+        video = torch.arange(args.video_tokens, device=device) + args.video_start
+        return torch.cat([video.expand(len(batch), -1), text_keys(batch)], 1)
 
     queries = tokens((1, 1, 1), torch.arange(tiles, device=device))
     work = _all_work(args, tiles)
     for window in dict.fromkeys(args.window):
         heads = [head for head, own in enumerate(args.window) if own == window]
-        count = math.prod(extents(window)) + length - video
+        count = math.prod(extents(window)) + text
         yield _Group(
             work[:, heads].flatten(), queries, count, functools.partial(window_keys, window)
         )
-    if length > video:
-        text = torch.arange(video, length, device=device)[None]
-        yield _Group(_all_work(args, 1).flatten(), text, length, all_keys)
+    if text:
+        text_queries = torch.arange(text, device=device)[None] + args.text_start
+        yield _Group(_all_work(args, 1).flatten(), text_queries, length, all_keys)
 
 
 def _sliding_chunk_2d(args: SlidingChunk2dArgs) -> Iterator[_Group]:

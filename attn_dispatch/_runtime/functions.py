@@ -116,6 +116,7 @@ def sliding_tile(
     window: Sequence[int] | Sequence[Sequence[int]],
     order: Literal["tile", "raster"],
     text_len: int | Indices | None = None,
+    text_first: bool = False,
     scale: float | None = None,
     return_lse: bool = False,
     backend: BackendNames | None = None,
@@ -123,7 +124,7 @@ def sliding_tile(
     """Video attention: each tile sees a window of tiles and the text; text sees everything.
 
     Args:
-        q, k, v: `[B,H or Hkv,S,D]`: the video tokens, then any text tokens.
+        q, k, v: `[B,H or Hkv,S,D]`: the video tokens and any text tokens.
         canvas: The video's `(T, H, W)` in tokens.
         tile: A tile's `(t, h, w)` in tokens.
         window: Its size in tiles: one triple, or one per query head. Each size is odd or covers
@@ -131,6 +132,7 @@ def sliding_tile(
         order: "tile" if tokens come tile by tile, "raster" if in plain row-major order.
         text_len: How many text tokens are valid: an int or `[B]`. The others may hold NaN as
             keys and values.
+        text_first: The text comes before the video, not after it. Its valid tokens lead either way.
 
     Returns:
         The output, or `(out, lse)` under `return_lse`.
@@ -145,6 +147,7 @@ def sliding_tile(
         window=window,
         order=order,
         text_len=text_len,
+        text_first=text_first,
         scale=scale,
         return_lse=return_lse,
         backend=backend,

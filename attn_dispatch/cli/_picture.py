@@ -32,12 +32,12 @@ class _View(NamedTuple):
 
 
 def _video_view(args: SlidingTileArgs, sees: Sees, query: int | None) -> _View | None:
-    tokens = torch.arange(args.video_tokens)
+    tokens = torch.arange(args.video_tokens) + args.video_start
     if args.order == "tile":
         tokens = tokens.view(*args.tile_counts, *args.tile).permute(0, 3, 1, 4, 2, 5)
     tokens = tokens.reshape(args.canvas)
     query = int(tokens[tuple(n // 2 for n in args.canvas)]) if query is None else query
-    if query >= args.video_tokens:
+    if not 0 <= query - args.video_start < args.video_tokens:
         return None
     t, y, x = (tokens == query).nonzero()[0].tolist()
     seen = sees(torch.tensor([query]))[0, tokens]

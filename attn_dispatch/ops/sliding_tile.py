@@ -25,6 +25,7 @@ class SlidingTileArgs(NamedTuple):
     """One triple per query head, cut to the number of tiles on each axis."""
     order: str
     scale: float
+    text_first: bool = False
 
     @property
     def tile_counts(self) -> tuple[int, ...]:
@@ -33,6 +34,20 @@ class SlidingTileArgs(NamedTuple):
     @property
     def video_tokens(self) -> int:
         return math.prod(self.canvas)
+
+    @property
+    def text_tokens(self) -> int:
+        """Padding included."""
+        return self.q.shape[2] - self.video_tokens
+
+    @property
+    def video_start(self) -> int:
+        """The number of the video's first token."""
+        return self.text_tokens if self.text_first else 0
+
+    @property
+    def text_start(self) -> int:
+        return 0 if self.text_first else self.video_tokens
 
 
 def _tile_counts(canvas: Sequence[int], tile: Sequence[int]) -> tuple[int, ...]:
@@ -69,6 +84,7 @@ def normalize(
     window: Sequence[int] | Sequence[Sequence[int]],
     order: str,
     text_len: Tensor | None = None,
+    text_first: bool = False,
     scale: float | None = None,
 ) -> SlidingTileArgs:
     checks.check_self_attention(q, k, v)
@@ -84,13 +100,14 @@ def normalize(
         raise checks.wrong_shape("text_len", text_len, f"an int or [B] = [{q.shape[0]}]")
     windows = _windows(window, q.shape[1], _tile_counts(canvas, tile))
     scale = checks.resolve_scale(scale, q)
-    return SlidingTileArgs(q, k, v, text_len, canvas, tile, windows, order, scale)
+    text_first = checks.flag("text_first", text_first)
+    return SlidingTileArgs(q, k, v, text_len, canvas, tile, windows, order, scale, text_first)
 
 
 def check_values(args: SlidingTileArgs, names: Collection[str]) -> None:
     if args.text_len is not None:
-        text = args.q.shape[2] - args.video_tokens
-        checks.check_range("text_len", args.text_len, text, "the tokens after the video")
+        meaning = f"the tokens {'before' if args.text_first else 'after'} the video"
+        checks.check_range("text_len", args.text_len, args.text_tokens, meaning)
 
 
 def window_start(position: Tensor, size: Tensor | int, count: int) -> Tensor:
@@ -100,14 +117,17 @@ def window_start(position: Tensor, size: Tensor | int, count: int) -> Tensor:
 
 def valid_text(args: SlidingTileArgs) -> Tensor:
     """How many text tokens count: `[B]`."""
-    text = args.q.shape[2] - args.video_tokens
     if args.text_len is None:
-        return torch.full(args.q.shape[:1], text, device=args.q.device)
-    return args.text_len.clamp(0, text).expand(args.q.shape[0])
+        return torch.full(args.q.shape[:1], args.text_tokens, device=args.q.device)
+    return args.text_len.clamp(0, args.text_tokens).expand(args.q.shape[0])
+
+
+def _is_text(args: SlidingTileArgs, tokens: Tensor) -> Tensor:
+    return tokens < args.text_tokens if args.text_first else tokens >= args.video_tokens
 
 
 def _tile_positions(args: SlidingTileArgs, tokens: Tensor) -> list[Tensor]:
-    tokens = tokens.clamp(max=args.video_tokens - 1)
+    tokens = (tokens - args.video_start).clamp(0, args.video_tokens - 1)
     if args.order == "tile":
         return list(torch.unravel_index(tokens // math.prod(args.tile), args.tile_counts))
     places = torch.unravel_index(tokens, args.canvas)
@@ -123,9 +143,8 @@ def visible(args: SlidingTileArgs, rows: Tensor) -> Tensor:
         first = window_start(query_tiles[axis], windows[:, axis], count)
         in_window = in_window & (first <= key_tiles[axis])
         in_window = in_window & (key_tiles[axis] < first + windows[:, axis])
-    video = args.video_tokens
-    valid = keys < video + valid_text(args).view(-1, 1, 1, 1)
-    return valid & (in_window | (rows[:, None] >= video) | (keys >= video))
+    valid = keys < args.text_start + valid_text(args).view(-1, 1, 1, 1)
+    return torch.where(_is_text(args, keys), valid, in_window | _is_text(args, rows[:, None]))
 
 
 def dense(args: SlidingTileArgs, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -134,17 +153,19 @@ def dense(args: SlidingTileArgs, rows: Tensor | None = None) -> tuple[Tensor, Te
 
 
 def _axis_pairs(length: int, step: int, window: int) -> int:
-    tiles = torch.arange(length, device="cpu") // step
-    first = window_start(tiles, window, -(-length // step))
-    return int((((first + window) * step).clamp(max=length) - first * step).sum())
+    count = -(-length // step)
+    missing = count * step - length
+    # Only the last tile is short, and only the queries whose window ends at the border see it.
+    beside_border = length if window == count else (window // 2 + 1) * step - missing
+    return length * window * step - beside_border * missing
 
 
 def flops(args: SlidingTileArgs) -> int:
     batch, heads, length, head_size = args.q.shape
     within_video = sum(math.prod(map(_axis_pairs, args.canvas, args.tile, w)) for w in args.window)
-    text_to_video = (length - args.video_tokens) * args.video_tokens
-    to_text = length * int(valid_text(args).sum())
-    return 4 * head_size * (batch * (within_video + heads * text_to_video) + heads * to_text)
+    text_to_video = args.text_tokens * args.video_tokens
+    text = batch * args.text_tokens if args.text_len is None else int(valid_text(args).sum())
+    return 4 * head_size * (batch * (within_video + heads * text_to_video) + heads * length * text)
 
 
 SPEC = OpSpec(

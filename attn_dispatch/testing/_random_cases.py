@@ -20,6 +20,12 @@ Call = dict[str, Any]
 
 # Few pairs, so that cases share compiled kernels.
 _FORMATS = [(torch.float16, 64), (torch.bfloat16, 128)] * 2 + [(torch.float32, 48)]
+_VIDEO_FORMATS = [*_FORMATS, *[(torch.bfloat16, 64), (torch.float16, 128)] * 2]
+
+_MODEL_TILES = ((4, 4, 4), (1, 8, 8), (2, 8, 8), (3, 8, 8), (4, 8, 8), (6, 8, 8), (3, 5, 5))
+# The dense formula in fp64, and Triton's interpreter, must stay quick.
+_MOST_VIDEO_SCORES = 3072**2
+_MOST_TILES = 48
 
 
 def _with_gaps(tensor: torch.Tensor) -> torch.Tensor:
@@ -81,20 +87,34 @@ def _block_sparse(rng: Random, make: Maker, head_size: int, std: float) -> Call:
     return block_sparse.with_valid_sizes(call, make.ints(valid))
 
 
+def _tiled_canvas(rng: Random, most_tokens: int) -> tuple[tuple[int, ...], list[int]]:
+    """A tile, and how many of it lie on each axis."""
+    tile: tuple[int, ...] = rng.choice(_MODEL_TILES)
+    if rng.random() < 0.4:
+        tile = rng.randint(1, 5), rng.randint(1, 9), rng.randint(1, 11)
+    counts = [rng.randint(1, most) for most in rng.sample((7, 4, 3), 3)]
+    while math.prod(counts) > min(_MOST_TILES, most_tokens // math.prod(tile)):
+        counts[rng.choice([axis for axis, count in enumerate(counts) if count > 1])] -= 1
+    return tile, counts
+
+
 def _sliding_tile(rng: Random, make: Maker, head_size: int, std: float) -> Call:
-    tile = rng.choice(((4, 4, 4), (1, 8, 8), (2, 8, 8), (3, 8, 8), (2, 3, 5)))
-    counts = [rng.randint(1, most) for most in rng.sample((4, 2, 2), 3)]
-    order = rng.choice(("tile", "raster"))
-    ragged = order == "raster" and rng.random() < 0.5
+    batch, options = rng.choice((1, 1, 2)), dict[str, Any](_heads(rng))
+    tile, counts = _tiled_canvas(rng, math.isqrt(_MOST_VIDEO_SCORES // batch // options["heads"]))
+    order = rng.choice(("tile", "raster", "raster", "raster"))
+    ragged = order == "raster" and rng.random() < 0.85
     canvas = tuple(n * t - ragged * rng.randrange(t) for n, t in zip(counts, tile, strict=True))
-    batch, options = rng.randint(1, 2), dict[str, Any](_heads(rng))
-    windows = [[rng.choice((1, 1, 3, n)) for n in counts] for _ in range(options["heads"])]
-    if rng.random() < 0.6:
-        options["text"] = text = _near_edge(rng, 130)
-        lengths = [rng.choice((0, text, _near_edge(rng, text))) for _ in range(batch)]
+    windows = [
+        counts if rng.random() < 0.2 else [rng.choice((1, 1, 1, 3, 3, 5, n)) for n in counts]
+        for _ in range(options["heads"])
+    ]
+    if rng.random() < 0.7:
+        options["text"] = text = _near_edge(rng, 300)
+        lengths = [rng.choice((0, text, *[_near_edge(rng, text)] * 2)) for _ in range(batch)]
         options["text_len"] = rng.choice((None, lengths[0], make.ints(lengths)))
-    window = rng.choice((windows, windows[0]))
+    window = rng.choice((windows, windows, windows[0]))
     options |= {"batch": batch, "head_size": head_size, "std": std}
+    options["text_first"] = rng.random() < 0.5
     return sliding_tile.video(make, canvas, tile, window, order, **options)
 
 
@@ -137,7 +157,8 @@ _BUILDERS: dict[str, Callable[[Random, Maker, int, float], Call]] = {
 
 
 def random_case(op: str, seed: int) -> Case:
-    dtype, head_size = _FORMATS[seed % len(_FORMATS)]
+    formats = _VIDEO_FORMATS if op == "sliding_tile" else _FORMATS
+    dtype, head_size = formats[seed % len(formats)]
 
     def build(make: Maker) -> Call:
         rng = Random(f"{op} {seed}")

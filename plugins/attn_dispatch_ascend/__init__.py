@@ -14,7 +14,7 @@ from attn_dispatch_ascend import floyd, limits, runtime, split_k, tiled
 _HALVES = (torch.float16, torch.bfloat16)
 _TILED_OPTIONS = {
     "block_sparse": {"kv_block_sizes", "block_size"},
-    "sliding_tile": {"text_len"},
+    "sliding_tile": {"text_len", "text_first"},
     "sliding_chunk_2d": {"mode", "num_global"},
 }
 

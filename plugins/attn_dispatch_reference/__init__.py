@@ -8,7 +8,7 @@ from attn_dispatch.plugin import Backend, Direction, Kernel, Target, hookimpl, l
 _OPS = {
     "floyd": ("floyd", {"mask", "bias", "softcap", "dropout_p", "return_stats", "grad:bias"}),
     "block_sparse": ("tiled", {"kv_block_sizes", "block_size"}),
-    "sliding_tile": ("tiled", {"text_len"}),
+    "sliding_tile": ("tiled", {"text_len", "text_first"}),
     "sliding_chunk_2d": (
         "tiled",
         {"mode", "num_global", "rel_bias", "global_bias", "grad:rel_bias", "grad:global_bias"},

@@ -18,7 +18,7 @@ SHARED = "plain heads_inside misaligned large_logits negative_scale zero_scale h
 MUST_RUN = {
     "floyd": "npu_shape padded_batch mask_pivots many_rows many_columns known_masked_mean",
     "block_sparse": "uneven_rows variable_sizes nothing_chosen grouped_shared_mask",
-    "sliding_tile": "raster text ragged_raster grouped_heads",
+    "sliding_tile": "raster text text_first ragged_raster ragged_text_first grouped_heads",
     "sliding_chunk_2d": "ragged exact cyclic globals longformer",
     "split_k": "nan_past_lengths left_padding causal paged paged_causal expanded_heads",
 }

@@ -149,8 +149,10 @@ def panels(op, line):
 
 
 @pytest.mark.parametrize("order", ["tile", "raster"])
-def test_show_places_a_window_in_space_in_either_order(order):
-    _, frame = panels("sliding_tile", f"canvas=2x6x10 tile=1x2x2 window=1x1x3 order={order}")
+@pytest.mark.parametrize("text", ["", "q=1x1x127x8", "q=1x1x127x8 text_first=true"])
+def test_show_places_a_window_in_space_in_either_order(order, text):
+    line = f"canvas=2x6x10 tile=1x2x2 window=1x1x3 order={order} {text}"
+    _, frame = panels("sliding_tile", line)
     wanted = torch.zeros(6, 10)
     wanted[2:4, 2:8] = 1
     assert torch.equal(frame, wanted)

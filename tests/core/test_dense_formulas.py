@@ -81,7 +81,8 @@ def test_block_sparse(make):
 
 
 @pytest.mark.parametrize(("order", "canvas"), [("tile", (2, 2, 8)), ("raster", (2, 3, 7))])
-def test_sliding_tile(make, order, canvas):
+@pytest.mark.parametrize("text_first", [False, True])
+def test_sliding_tile(make, order, canvas, text_first):
     tile, windows, text_len = (1, 2, 2), [(1, 1, 3), (2, 5, 1)], [2, 0]
     places = list(itertools.product(*map(range, canvas)))
     tiles = [tuple(p // t for p, t in zip(place, tile, strict=True)) for place in places]
@@ -90,6 +91,8 @@ def test_sliding_tile(make, order, canvas):
         tiles.sort()
 
     def sees(b, h, i, j):
+        if text_first:  # Number the tokens as if the text came last.
+            i, j = ((token - 3) % (len(tiles) + 3) for token in (i, j))
         if j >= len(tiles):
             return 0 if j - len(tiles) < text_len[b] else None
         if i >= len(tiles):
@@ -102,7 +105,7 @@ def test_sliding_tile(make, order, canvas):
         return 0
 
     sizes = {"batch": 2, "heads": 2, "head_size": 2, "text": 3, "text_len": text_len}
-    call = sliding_tile.video(make, canvas, tile, windows, order, **sizes)
+    call = sliding_tile.video(make, canvas, tile, windows, order, text_first=text_first, **sizes)
     assert_matches_loops("sliding_tile", call, sees)
 
 

@@ -66,6 +66,8 @@ BAD = [
     ("sliding_tile", {"canvas": (4, 4, 20)}, "`q` has 256 tokens; expected at least the 320"),
     ("sliding_tile", {"order": "row"}, "`order` is 'row'; expected 'tile' or 'raster'"),
     ("sliding_tile", {"text_len": 1}, "`text_len` holds 1; expected values from 0 to 0"),
+    ("sliding_tile", {"text_len": 1, "text_first": True}, "0 to 0, the tokens before the video"),
+    ("sliding_tile", {"text_first": 226}, "`text_first` is 226; expected True or False"),
     ("sliding_tile", {"text_len": ints(0, 0)}, "`text_len` has shape"),
     ("sliding_tile", {"k": z(1, 2, 255, 64), "v": z(1, 2, 255, 64)}, "`k` has 255 tokens"),
     ("sliding_chunk_2d", {"num_global": 1}, r"`q` has 56 tokens.*1 \+ 4 \* 14"),

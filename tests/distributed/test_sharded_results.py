@@ -111,6 +111,8 @@ def side_arguments():
     for text_len, axis in itertools.product((3, [3], [1, 5, 0, 2], None), (0, 2)):
         named = s.sliding_tile() | {"text_len": text_len, "window": (1, 3, 1)}
         compare("sliding_tile", named, {"q k v": axis})
+    for axis in (0, 1, 2):
+        compare("sliding_tile", s.sliding_tile() | {"text_first": True}, {"q k v": axis})
     named = s.paged()
     named |= {name: named[name].tolist() for name in ("kv_lens", "kv_starts", "page_table")}
     compare("split_k", named, {"q": 0})

@@ -109,9 +109,11 @@ def test_descriptors_never_read_padded_keys(descriptors, block_size):
 
 
 @pytest.mark.parametrize(("order", "canvas"), [("tile", (2, 8, 24)), ("raster", (3, 8, 19))])
-def test_descriptors_cover_windows_and_ragged_edges(descriptors, order, canvas):
+@pytest.mark.parametrize("text_first", [False, True])
+def test_descriptors_cover_windows_and_ragged_edges(descriptors, order, canvas, text_first):
     def build(make):
         options = {"heads": 2, "kv_heads": 1, "text": 9, "text_len": 4, "head_size": 128}
+        options["text_first"] = text_first
         return video(make, canvas, (2, 8, 8), [(1, 1, 1), (2, 1, 3)], order, **options)
 
     check("sliding_tile", build, torch.float16)

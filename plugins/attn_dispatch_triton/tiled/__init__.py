@@ -43,7 +43,7 @@ def _sliding_chunk_objections(problem: Problem) -> Iterator[str]:
 
 _OPS = {
     "block_sparse": ({"kv_block_sizes", "block_size"}, _block_sparse_objections),
-    "sliding_tile": ({"text_len"}, _length_objections),
+    "sliding_tile": ({"text_len", "text_first"}, _length_objections),
     "sliding_chunk_2d": (
         {"mode", "num_global", "rel_bias", "global_bias", "grad:rel_bias", "grad:global_bias"},
         _sliding_chunk_objections,

@@ -30,6 +30,7 @@ class TokenView(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in tokens
     box: tuple[int, ...]
+    first: int = 0  # the token at its origin
 
 
 class Pass(NamedTuple):
@@ -97,10 +98,13 @@ def _descriptor_layout(tensor: Tensor, view: TokenView) -> tuple[list[int], ...]
 class _Prepared(NamedTuple):
     launch: Launch
     layouts: list[tuple[list[int], ...]]  # for the two visited tensors, or empty
+    first: int  # the token at their origin
 
     def descriptors(self, *visited: Tensor) -> list[Any]:
         if not self.layouts:
             return [None, None]
+        if self.first:
+            visited = tuple(tensor[:, :, self.first :] for tensor in visited)
         pairs = zip(visited, self.layouts, strict=True)
         return [TensorDescriptor(tensor, *layout) for tensor, layout in pairs]
 
@@ -137,7 +141,10 @@ def _prepare(
         layouts = [
             found for t in visited if work.view and (found := _descriptor_layout(t, work.view))
         ]
-        problem.memo[key] = _Prepared(launch, layouts if len(layouts) == len(visited) else [])
+        first = work.view.first if work.view else 0
+        problem.memo[key] = _Prepared(
+            launch, layouts if len(layouts) == len(visited) else [], first
+        )
     prepared: _Prepared = problem.memo[key]
     return prepared
 

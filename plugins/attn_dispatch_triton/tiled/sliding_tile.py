@@ -33,7 +33,8 @@ class Layout(NamedTuple):
     shape: Any
     tile: Any
     brick_bits: Any  # base-2 logarithms of the brick's sides
-    video: Any
+    video_start: Any
+    text_start: Any
     text: Any
     text_len_stride: Any
 
@@ -45,13 +46,14 @@ class Box(NamedTuple):
     high: Any
     brick_bits: Any
     pitch: Any  # tokens between neighbours on the first two axes
+    origin: Any  # the number of the array's first token
 
 
 @triton.jit
 def _layout(geometry):
     g = revealed(geometry)
-    shape = (g[0], g[1], g[2])
-    return Layout(shape, (g[3], g[4], g[5]), (g[6], g[7], g[8]), g[0] * g[1] * g[2], g[9], g[10])
+    shape, tile, brick_bits = (g[0], g[1], g[2]), (g[3], g[4], g[5]), (g[6], g[7], g[8])
+    return Layout(shape, tile, brick_bits, g[9], g[10], g[11], g[12])
 
 
 @triton.jit
@@ -84,11 +86,12 @@ def _own(S: tl.constexpr, geometry, tables, batch, head, tile):
     t = at[0] * layout.tile[0] + row // extent[2] // extent[1]
     h = at[1] * layout.tile[1] + row // extent[2] % extent[1]
     w = at[2] * layout.tile[2] + row % extent[2]
-    token = tl.where(is_text, layout.video + row, (t * layout.shape[1] + h) * layout.shape[2] + w)
+    in_video = (t * layout.shape[1] + h) * layout.shape[2] + w
+    token = tl.where(is_text, layout.text_start + row, layout.video_start + in_video)
     exists = row < tl.where(is_text, layout.text, extent[0] * extent[1] * extent[2])
     valid = exists
     if S.transposed:
-        valid &= token < layout.video + _valid_text(layout, tables, batch)
+        valid &= ~is_text | (row < _valid_text(layout, tables, batch))
     return Rows(token, exists, valid, tl.full((), -1, tl.int32))
 
 
@@ -119,7 +122,8 @@ def _start(S: tl.constexpr, geometry, tables, batch, head, tile):
     # A smaller tile at the canvas's edge can leave a program without rows.
     has_rows = is_text | (first < extent[0] * extent[1] * extent[2])
     steps = tl.where(has_rows, bricks[0] * bricks[1] * bricks[2], 0)
-    return steps, Box(low, high, bits, (layout.shape[1] * layout.shape[2], layout.shape[2])), low
+    pitch = (layout.shape[1] * layout.shape[2], layout.shape[2])
+    return steps, Box(low, high, bits, pitch, layout.video_start), low
 
 
 @triton.jit
@@ -133,7 +137,7 @@ def _visit(S: tl.constexpr, box, corner, step):
     dt = (lane >> (bits[1] + bits[2])) & (sides[0] - 1)
     dh = (lane >> bits[2]) & (sides[1] - 1)
     dw = lane & (sides[2] - 1)
-    token = (t + dt) * box.pitch[0] + (h + dh) * box.pitch[1] + w + dw
+    token = (t + dt) * box.pitch[0] + (h + dh) * box.pitch[1] + (box.origin + w) + dw
     valid = (dt < high[0] - t) & (dh < high[1] - h) & (dw < high[2] - w)
 
     t, h, w = t + sides[0], h + sides[1], w + sides[2]
@@ -153,7 +157,7 @@ def _start_text(S: tl.constexpr, geometry, tables, batch, head, tile):
     layout = _layout(geometry)
     # Padded text queries attend like any other, so keys are seen by all of the text.
     text = layout.text if S.transposed else _valid_text(layout, tables, batch)
-    return tl.cdiv(text, S.step), layout.video + text, layout.video
+    return tl.cdiv(text, S.step), layout.text_start + text, layout.text_start
 
 
 @triton.jit
@@ -178,7 +182,10 @@ def _brick_bits(args: SlidingTileArgs, step: int) -> tuple[int, ...]:
         return 0, 0, total
 
     def steps(bits: tuple[int, ...], window: int) -> int:
-        return math.prod(-(-window * side // 2**b) for side, b in zip(args.tile, bits, strict=True))
+        axes = zip(args.canvas, args.tile, bits, strict=True)
+        return math.prod(
+            -(-(window * side if side < size else size) // 2**b) for size, side, b in axes
+        )
 
     candidates = (b for b in itertools.product(range(total + 1), repeat=3) if sum(b) == total)
     return min(candidates, key=lambda b: (steps(b, TYPICAL_WINDOW), steps(b, 1), -b[2]))
@@ -189,10 +196,11 @@ def _describe(problem: Problem, stage: Stage) -> Pass:
     shape, tile = _as_array(args)
     tiling = choose_tiling(problem, stage, math.prod(tile))
     bits = _brick_bits(args, tiling.step)
-    text = args.q.shape[2] - args.video_tokens
+    text = args.text_tokens
     per_entry = args.text_len is not None and args.text_len.shape[0] > 1
     per_tile = -(-math.prod(tile) // tiling.rows)
-    view = TokenView(shape, (shape[1] * shape[2], shape[2], 1), tuple(1 << b for b in bits))
+    brick = tuple(1 << b for b in bits)
+    view = TokenView(shape, (shape[1] * shape[2], shape[2], 1), brick, args.video_start)
     # Loads through pointers need more registers, which a step of full size would not leave.
     text_tiling = tiling._replace(step=min(tiling.step, TEXT_STEP))
     then = schedule_for(stage, text_tiling, own=_own, start=_start_text, visit=_visit_text)
@@ -200,14 +208,14 @@ def _describe(problem: Problem, stage: Stage) -> Pass:
         schedule_for(stage, tiling, own=_own, start=_start, visit=_visit, then=then),
         tiling,
         tiles=-(-text // tiling.rows) + math.prod(args.tile_counts) * per_tile,
-        geometry=(*shape, *tile, *bits, text, per_entry),
+        geometry=(*shape, *tile, *bits, args.video_start, args.text_start, text, per_entry),
         view=view if tiling.descriptors else None,
     )
 
 
 def _tables(args: SlidingTileArgs) -> Tables:
     """The windows, and the text lengths as contiguous int32."""
-    text = args.q.shape[2] - args.video_tokens
+    text = args.text_tokens
     sizes = list(itertools.chain.from_iterable(args.window))
     if args.text_len is None:
         # Four entries in front keep the windows aligned, and save a second transfer.
