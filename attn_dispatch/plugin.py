@@ -15,7 +15,12 @@ from attn_dispatch._contract.kernel import (
     lazy,
 )
 from attn_dispatch._contract.spec import OpSpec, TensorArg
-from attn_dispatch._contract.tensors import accumulation_dtype, device_constant, tf32_allowed
+from attn_dispatch._contract.tensors import (
+    accumulation_dtype,
+    device_constant,
+    tf32_allowed,
+    unexpanded,
+)
 from attn_dispatch._select.registry import register, unregister
 from attn_dispatch.ops.block_sparse import BlockSparseArgs
 from attn_dispatch.ops.floyd import FloydArgs
@@ -50,5 +55,6 @@ __all__ = [
     "register",
     "schedules",
     "tf32_allowed",
+    "unexpanded",
     "unregister",
 ]

@@ -34,6 +34,11 @@ def empty_dense(like: Tensor) -> Tensor:
     return like.new_empty_strided(like.shape, dense_strides(like))
 
 
+def unexpanded(tensor: Tensor, axes: int | None = None) -> Tensor:
+    """A view in which each axis of stride 0, or each such among the first `axes`, has size 1."""
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride()[:axes])]
+
+
 def with_rank(tensor: Tensor, ndim: int) -> Tensor:
     """A view with axes of size 1 added in front."""
     return tensor if tensor.ndim >= ndim else tensor[(None,) * (ndim - tensor.ndim)]
