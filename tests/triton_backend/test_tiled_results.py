@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import attn_dispatch as ad
+from attn_dispatch._contract import checks
 from attn_dispatch._contract.device import KNOWN_DEVICES
 from attn_dispatch._select import registry
-from attn_dispatch.ops import _checks
 from attn_dispatch.testing import Case, Maker, pretend_device
 from attn_dispatch.testing._verify import Trial
 from attn_dispatch.testing.cases.block_sparse import with_valid_sizes
@@ -37,7 +37,7 @@ def fresh_plans():
 @pytest.fixture
 def unchecked_lengths(monkeypatch):
     """As on a GPU, where nobody reads the lengths before the kernel does."""
-    monkeypatch.setattr(_checks, "check_range", lambda *_: None)
+    monkeypatch.setattr(checks, "check_range", lambda *_: None)
 
 
 @pytest.fixture
