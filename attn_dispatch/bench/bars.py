@@ -10,10 +10,10 @@ from attn_dispatch.bench import workloads as wl
 from attn_dispatch.bench.results import AUTO, Results, Row
 from attn_dispatch.bench.workloads import FORWARD, HOST, HOST_GRAD, REPLAY, TRAIN
 
-Measure = Literal["speed", "time", "memory", "added", "rate"]
+Measure = Literal["speed", "time", "memory", "added", "rate", "relative rate"]
 """speed: the rival's time over ours. time, memory: ours over the rival's. added: our time less
-the rival's, in microseconds. rate: our TFLOP/s."""
-HIGHER_IS_BETTER = ("speed", "rate")
+the rival's, in microseconds. rate: our TFLOP/s. relative rate: ours over the rival's."""
+HIGHER_IS_BETTER = ("speed", "rate", "relative rate")
 
 # A training step this close to that of an op that does nothing is bound by the host.
 NO_OP_MARGIN = 1.3
@@ -91,6 +91,23 @@ def _sliding_tile() -> Iterator[Bar]:
                 yield Bar(op, f"{name}-raster", mode, backend, "time", 1.1, baseline=name)
 
 
+def _real_video() -> Iterator[Bar]:
+    op, dense = "sliding_tile", (wl.DENSE_CUDNN,)
+    # The bar, then what Triton must keep on Hopper, forward and train.
+    limits = {
+        "wan-480p": (0.95, 0.65, 0.63),
+        "wan-720p": (0.95, 0.75, 0.72),
+        "hunyuan-720p": (0.95, 0.77, 0.73),
+        "cogvideox": (0.9, 0.72, 0.73),
+        "wan-480p-full": (1.0, 0.6, 0.62),
+    }
+    for name, (limit, *triton) in limits.items():
+        for mode, floor in zip((FORWARD, TRAIN), triton, strict=True):
+            yield Bar(op, name, mode, AUTO, "relative rate", limit, dense)
+            yield Bar(op, name, mode, "triton", "relative rate", floor, dense, aim=True)
+    yield Bar(op, "cogvideox", FORWARD, "sm90", "speed", 1.0, ("triton",))
+
+
 def _sliding_chunk() -> Iterator[Bar]:
     op = "sliding_chunk_2d"
     for name, limits in {"fp32": (6.0, 4.0), "vil": (3.0, 3.0), "large": (2.0, 2.0)}.items():
@@ -136,6 +153,7 @@ BARS: dict[str, tuple[Bar, ...]] = {
         *_floyd(),
         *_block_sparse(),
         *_sliding_tile(),
+        *_real_video(),
         *_sliding_chunk(),
         *_split_k(),
         *_dispatch(),
@@ -150,6 +168,9 @@ def _value(measure: Measure, ours: Row, rival: Row) -> float:
     if measure == "memory":
         assert ours.peak_bytes and rival.peak_bytes
         return ours.peak_bytes / rival.peak_bytes
+    if measure == "relative rate":
+        assert ours.tflops and rival.tflops
+        return ours.tflops / rival.tflops
     return {
         "speed": rival.ms / ours.ms,
         "time": ours.ms / rival.ms,

@@ -16,8 +16,8 @@ from attn_dispatch.bench.peers import PEERS
 from attn_dispatch.bench.peers.base import DeclinedError, Runner
 from attn_dispatch.bench.plan import Job
 from attn_dispatch.bench.results import AUTO, Row, Status
-from attn_dispatch.bench.shapes import Draw, Inputs
-from attn_dispatch.bench.workloads import HOST, HOST_GRAD, NO_OP, REPLAY, TRAIN
+from attn_dispatch.bench.shapes import Inputs
+from attn_dispatch.bench.workloads import DENSE, HOST, HOST_GRAD, NO_OP, REPLAY, TRAIN
 
 # A backward counts 2.5 forwards. It reads what the forward read and wrote, and writes as much.
 TRAIN_FLOPS = 3.5
@@ -64,7 +64,7 @@ def _step(job: Job, mode: str, inputs: Inputs, runner: Runner) -> timing.Step:
     if mode != TRAIN:
         return runner.forward
     leaves = runner.leaves or list(job.workload.shape.leaves(inputs).values())
-    upstream = Draw(job.device, leaves[0].dtype, seed=1).normal(*leaves[0].shape)
+    upstream = job.workload.shape.upstream(job.device, leaves[0])
 
     def train() -> object:
         out = runner.forward()
@@ -79,26 +79,39 @@ def _automatic_choice(op: str, inputs: Inputs) -> str:
     return "+".join(dict.fromkeys(filter(None, (choice.backend, choice.backward_backend))))
 
 
-def _measure(job: Job, row: Row, seconds: float | None) -> Iterator[Row]:
-    shape, mode, inputs = job.workload.shape, row.mode, make_inputs(job, row.mode)
+def _checked(job: Job, row: Row, inputs: Inputs) -> tuple[Row, Runner | None]:
+    """The row with its error, and the contender, unless another row holds its measurement."""
     if job.contender == AUTO:
         row = replace(row, chose=_automatic_choice(row.op, inputs) or None)
         if row.chose in job.timed_backends:
-            yield row
-            return
-    runner = make_runner(job, mode, inputs)
+            return row, None
+    runner = make_runner(job, row.mode, inputs)
     if job.contender != NO_OP:
-        row = replace(row, error=verify.check(shape, inputs, runner, gradients=mode == TRAIN))
+        error = verify.check(job.workload.shape, inputs, runner, gradients=row.mode == TRAIN)
+        row = replace(row, error=error)
+    return row, runner
+
+
+def _with_work(job: Job, row: Row, inputs: Inputs) -> Row:
+    spec = job.workload.shape.spec
+    assert spec.flops and spec.bytes
+    args = spec.normalize(**inputs)
+    flops, moved = spec.flops(args), spec.bytes(args)
+    if row.mode == TRAIN:
+        flops, moved = int(TRAIN_FLOPS * flops), TRAIN_BYTES * moved
+    return row if job.contender == NO_OP else replace(row, flops=flops, moved_bytes=moved)
+
+
+def _measure(job: Job, mode: str, seconds: float | None) -> Iterator[Row]:
+    inputs = make_inputs(job, mode)
+    row, runner = _checked(job, blank_row(job, mode), inputs)
+    if runner is None:
+        yield row
+        return
     if mode in (HOST, HOST_GRAD):
         yield from host.measure(row, inputs, runner.forward, seconds or 0)
         return
-    args = shape.spec.normalize(**inputs)
-    assert shape.spec.flops and shape.spec.bytes
-    flops, moved = shape.spec.flops(args), shape.spec.bytes(args)
-    if mode == TRAIN:
-        flops, moved = int(TRAIN_FLOPS * flops), TRAIN_BYTES * moved
-    if job.contender != NO_OP:
-        row = replace(row, flops=flops, moved_bytes=moved)
+    row = _with_work(job, row, inputs)
     if seconds is not None:
         step = _step(job, mode, inputs, runner)
         # A graph allocates when it is captured, not when it is replayed.
@@ -107,6 +120,40 @@ def _measure(job: Job, row: Row, seconds: float | None) -> Iterator[Row]:
         ms, repeats = timing.median_ms(step, job.device, seconds)
         row = replace(row, ms=ms, repeats=repeats, peak_bytes=peak)
     yield row
+
+
+def _entrant(job: Job, mode: str, inputs: Inputs, timed: bool) -> tuple[Row, timing.Step | None]:
+    """One of several contenders: its row so far, and what there is to time."""
+    # A dense step can take a second, so it is run no more often than it must be.
+    dense, row = job.contender in DENSE, blank_row(job, mode)
+    if dense and not timed:
+        return row, None
+    if dense:
+        inputs = inputs | {"window": inputs["canvas"]}  # The same function, for check and count.
+    row, runner = _checked(job, row, inputs)
+    if runner is None or not timed:
+        return row, None
+    row, step = _with_work(job, row, inputs), _step(job, mode, inputs, runner)
+    return row if dense else replace(row, peak_bytes=timing.peak_bytes(step, job.device)), step
+
+
+def _measure_in_turns(job: Job, mode: str, seconds: float | None) -> Iterator[Row]:
+    inputs = make_inputs(job, mode)
+    rows: dict[str, Row] = {}
+    steps: dict[str, timing.Step] = {}
+    for name in job.contenders:
+        own = replace(job, contender=name, companions=())
+        try:
+            rows[name], step = _entrant(own, mode, inputs, seconds is not None)
+        except Exception as error:
+            rows[name], step = _without_figure(own, mode, error), None
+        if step is not None:
+            steps[name] = step
+    if steps and seconds is not None:
+        medians = timing.medians_in_turns(list(steps.values()), job.device, seconds)
+        for name, (ms, repeats) in zip(steps, medians, strict=True):
+            rows[name] = replace(rows[name], ms=ms, repeats=repeats)
+    yield from rows.values()
 
 
 def _status(error: Exception) -> Status:
@@ -119,15 +166,19 @@ def blank_row(job: Job, mode: str) -> Row:
     return Row(job.workload.op, job.workload.name, mode, job.contender)
 
 
+def _without_figure(job: Job, mode: str, error: Exception) -> Row:
+    status = _status(error)
+    text = f"{type(error).__name__}: {error}" if status == "failed" else str(error)
+    reason = " ".join(text.split())[:LONGEST_REASON]
+    return replace(blank_row(job, mode), status=status, reason=reason)
+
+
 def measure(job: Job, mode: str, seconds: float | None) -> list[Row]:
     """The rows of `job` in one mode, each timed for about `seconds`, or only checked if None.
 
     A contender that cannot run, or gives a wrong result, gets a row that says why.
     """
-    row = blank_row(job, mode)
     try:
-        return list(_measure(job, row, seconds))
+        return list((_measure_in_turns if job.workload.in_turns else _measure)(job, mode, seconds))
     except Exception as error:
-        status = _status(error)
-        text = f"{type(error).__name__}: {error}" if status == "failed" else str(error)
-        return [replace(row, status=status, reason=" ".join(text.split())[:LONGEST_REASON])]
+        return [_without_figure(replace(job, contender=n), mode, error) for n in job.contenders]

@@ -13,22 +13,28 @@ from attn_dispatch._select import registry
 from attn_dispatch.bench.peers import PEERS
 from attn_dispatch.bench.results import AUTO
 from attn_dispatch.bench.shapes import DTYPES, Shape
-from attn_dispatch.bench.workloads import HOST, HOST_GRAD, NO_OP, TRAIN, WORKLOADS, Workload
+from attn_dispatch.bench.workloads import DENSE, HOST, HOST_GRAD, NO_OP, TRAIN, WORKLOADS, Workload
 from attn_dispatch.plugin import InvalidInputError
 
 
 @dataclass(frozen=True)
 class Job:
-    """One contender on one workload."""
+    """One contender on one workload, or several that take turns."""
 
     workload: Workload
     contender: str
     device: str
     timed_backends: tuple[str, ...] = ()
-    """For `AUTO`: backends that have jobs of their own, and need not be timed twice."""
+    """For `AUTO`: backends that have rows of their own, and need not be timed twice."""
+    companions: tuple[str, ...] = ()
+    """Further contenders, which take turns with the first."""
+
+    @property
+    def contenders(self) -> tuple[str, ...]:
+        return self.contender, *self.companions
 
     def __str__(self) -> str:
-        return f"{self.workload.op} {self.workload.name}: {self.contender}"
+        return f"{self.workload.op} {self.workload.name}: {', '.join(self.contenders)}"
 
 
 def _expect_among(kind: str, names: Collection[str], known: Collection[str]) -> None:
@@ -81,6 +87,7 @@ def reshaped(shape: Shape, settings: Sequence[str]) -> Shape:
 
 def _custom(base: Workload, settings: Sequence[str], device: str) -> Workload:
     peers = [name for (op, name), peer in PEERS.items() if op == base.op and device in peer.devices]
+    peers = list(base.peers) if base.in_turns else [name for name in peers if name not in DENSE]
     name = f"{base.name},{','.join(settings)}"
     return Workload(name, reshaped(base.shape, settings), tuple(peers), base.modes)
 
@@ -135,10 +142,11 @@ def make_jobs(workloads: Sequence[Workload], device: str, only: Sequence[str] = 
             ours = [name for name in dict.fromkeys(only) if name in backends]
         else:
             ours = _default_backends(workload.op, device)
-        for name in (
-            *ours,
-            *(name for name in (AUTO, *workload.peers) if name in only or not only),
-        ):
+        names = (*ours, *(name for name in (AUTO, *workload.peers) if name in only or not only))
+        if workload.in_turns and names:
+            jobs.append(Job(workload, names[0], device, tuple(ours), names[1:]))
+            continue
+        for name in names:
             if name != NO_OP:
                 jobs.append(Job(workload, name, device, tuple(ours)))
             elif TRAIN in workload.modes:

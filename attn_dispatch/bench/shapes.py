@@ -69,6 +69,10 @@ class Shape(ABC):
         """The differentiable tensors among `inputs`."""
         return {name: inputs[name] for name in self.spec.names("value", "bias") if name in inputs}
 
+    def upstream(self, device: str, like: Tensor) -> Tensor:
+        """A gradient for the output, whose shape is that of `like`."""
+        return Draw(device, like.dtype, seed=1).normal(*like.shape)
+
     @abstractmethod
     def _draw(self, draw: Draw) -> Inputs: ...
 
@@ -168,7 +172,10 @@ class SmoothVideo(Shape):
 
 @dataclass(frozen=True)
 class SlidingTile(Shape):
-    """`windows` holds one window for all heads, or one for each."""
+    """`windows` holds one window for all heads, or one for each.
+
+    `heads_inside` gives what a model passes: views of `[B,S,H,D]` tensors.
+    """
 
     spec = sliding_tile.SPEC
 
@@ -177,15 +184,26 @@ class SlidingTile(Shape):
     windows: tuple[Triple, ...] = ((3, 3, 3),)
     text: int = 0
     order: str = "tile"
+    text_first: bool = False
+    heads_inside: bool = False
+
+    def upstream(self, device: str, like: Tensor) -> Tensor:
+        return self._tensor(Draw(device, like.dtype, seed=1))
+
+    def _tensor(self, draw: Draw) -> Tensor:
+        tokens = math.prod(self.canvas) + self.text
+        if self.heads_inside:
+            return draw.normal(self.batch, tokens, self.heads, self.head_size).transpose(1, 2)
+        return draw.normal(self.batch, self.heads, tokens, self.head_size)
 
     def _draw(self, draw: Draw) -> Inputs:
-        tokens = math.prod(self.canvas) + self.text
         return {
-            **draw.qkv(self.batch, self.heads, tokens, self.head_size),
+            **{name: self._tensor(draw) for name in ("q", "k", "v")},
             "canvas": self.canvas,
             "tile": self.tile,
             "window": self.windows[0] if len(self.windows) == 1 else self.windows,
             "order": self.order,
+            "text_first": self.text_first,
         }
 
 

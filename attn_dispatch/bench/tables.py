@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from attn_dispatch.bench.bars import HIGHER_IS_BETTER, Verdict
 from attn_dispatch.bench.results import AUTO, Results, Row
-from attn_dispatch.bench.workloads import YARDSTICKS
+from attn_dispatch.bench.workloads import DENSE, YARDSTICKS
 
 
 class Table(NamedTuple):
@@ -68,6 +68,17 @@ def _rate(row: Row) -> str:
     return "" if value is None else f"{_figure(value)} {unit}"
 
 
+def _standing(results: Results, row: Row) -> str:
+    """One of our rows beside the fastest peer or, without one, beside dense attention."""
+    if (ratio := speedup(results, row)) is not None:
+        return f"{ratio:.2f}x"
+    for name in DENSE:
+        dense = results.find(*row.key[:3], name)
+        if dense and dense.tflops and row.tflops:
+            return f"{row.tflops / dense.tflops:.2f}x dense rate"
+    return ""
+
+
 def measurements(results: Results, op: str) -> Table:
     """The timed rows of one op. A star marks the backend that the automatic choice takes."""
     chosen = {(*row.key[:3], row.chose) for row in results.rows if row.chose}
@@ -78,7 +89,6 @@ def measurements(results: Results, op: str) -> Table:
         if row.ms is None:
             continue
         name = f"{row.contender} ({row.chose})" if row.chose else row.contender
-        ratio = speedup(results, row) if results.is_ours(row.contender) else None
         cells.append(
             (
                 row.workload,
@@ -87,7 +97,7 @@ def measurements(results: Results, op: str) -> Table:
                 _time(row.ms),
                 _rate(row),
                 _memory(row.peak_bytes),
-                "" if ratio is None else f"{ratio:.2f}x",
+                _standing(results, row) if results.is_ours(row.contender) else "",
             )
         )
     return Table(("Workload", "Mode", "Contender", "Time", "Rate", "Memory", "vs peers"), cells)
@@ -113,6 +123,7 @@ def _bar_cells(verdict: Verdict) -> tuple[str, ...]:
         "memory": (f"memory over {rival}", "x"),
         "added": (f"time added to {rival}", " us"),
         "rate": ("rate", " TFLOP/s"),
+        "relative rate": (f"rate over {rival}", "x"),
     }[bar.measure]
     limit = f"{'≥' if bar.measure in HIGHER_IS_BETTER else '≤'} {bar.limit:g}{unit}"
     outcome = {True: "holds", False: "MISSED", None: "open"}[verdict.holds]

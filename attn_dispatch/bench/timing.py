@@ -5,8 +5,9 @@ from __future__ import annotations
 import gc
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ MOST_REPEATS = 500
 # Writing this many times the size of the L2 cache leaves nothing of the inputs in it.
 EVICTION_FACTOR = 4
 CPU_EVICTION_BYTES = 64 << 20
+# A card that was idle runs above its power limit for a moment, which favours whoever goes first.
+WARMING_SECONDS = 0.3
 
 
 @contextmanager
@@ -56,22 +59,46 @@ def _cpu_times(step: Step, repeats: int, evict: Tensor) -> list[float]:
     return times
 
 
-def median_ms(step: Step, device: str, seconds: float) -> tuple[float, int]:
-    """The median time of a warm `step` on a cold cache, and how many repeats fitted `seconds`."""
+def _stopwatch(device: str) -> Callable[[Step, int], list[float]]:
+    """A function that repeats a step on a cold cache, and gives each time in milliseconds."""
     if device == "cuda":
         times = _gpu_times
         size = EVICTION_FACTOR * torch.cuda.get_device_properties(device).L2_cache_size
     else:
         times, size = _cpu_times, CPU_EVICTION_BYTES
     evict = torch.empty(size // 4, dtype=torch.int32, device=device)
+    return partial(times, evict=evict)
+
+
+def _samples(
+    times: Callable[[Step, int], list[float]], step: Step, seconds: float, fewest: int
+) -> list[float]:
+    start = time.perf_counter()
+    samples = times(step, fewest)
+    each = (time.perf_counter() - start) / fewest
+    more = min(MOST_REPEATS, int(seconds / each)) - fewest
+    return samples + times(step, more) if more > 0 else samples
+
+
+def median_ms(step: Step, device: str, seconds: float) -> tuple[float, int]:
+    """The median time of a warm `step` on a cold cache, and how many repeats fitted `seconds`."""
+    times = _stopwatch(device)
     with collector_paused():
-        start = time.perf_counter()
-        samples = times(step, FEWEST_REPEATS, evict)
-        each = (time.perf_counter() - start) / FEWEST_REPEATS
-        more = min(MOST_REPEATS, int(seconds / each)) - FEWEST_REPEATS
-        if more > 0:
-            samples += times(step, more, evict)
+        samples = _samples(times, step, seconds, FEWEST_REPEATS)
     return statistics.median(samples), len(samples)
+
+
+def medians_in_turns(steps: Sequence[Step], device: str, seconds: float) -> list[tuple[float, int]]:
+    """As `median_ms` for each of `steps`, which take turns on a warm device."""
+    times = _stopwatch(device)
+    samples: list[list[float]] = [[] for _ in steps]
+    with collector_paused():
+        if device == "cuda":
+            _samples(times, steps[0], WARMING_SECONDS, 1)
+        for _ in range(FEWEST_REPEATS):
+            for step, own in zip(steps, samples, strict=True):
+                own += _samples(times, step, seconds / FEWEST_REPEATS, 1)
+    return [(statistics.median(own), len(own)) for own in samples]
 
 
 def peak_bytes(step: Step, device: str) -> int:

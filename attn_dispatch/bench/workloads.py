@@ -36,15 +36,24 @@ class Workload:
     def op(self) -> str:
         return self.shape.spec.name
 
+    @property
+    def in_turns(self) -> bool:
+        """Whether its contenders take turns in one process, so that all meet the same clock."""
+        return any(peer in DENSE for peer in self.peers)
+
     def variant(self, suffix: str, peers: tuple[str, ...] = (), **changes: Any) -> Workload:
         return Workload(f"{self.name}-{suffix}", replace(self.shape, **changes), peers, self.modes)
 
 
-# Yardsticks: timed like contenders, but they compute no result of their own.
+# Yardsticks: timed like contenders, but they do not compute the workload's result.
 NO_OP = "no-op"
 BARE_KERNEL = "kernel"
 KERNEL_WITH_OUTPUTS = "kernel+outputs"
-YARDSTICKS = (NO_OP, BARE_KERNEL, KERNEL_WITH_OUTPUTS)
+DENSE_CUDNN = "dense-cudnn"
+DENSE_CPU = "dense-sdpa"
+DENSE = (DENSE_CUDNN, DENSE_CPU)
+"""Unmasked attention on the same tensors. It does more work, so rates are compared, not times."""
+YARDSTICKS = (NO_OP, BARE_KERNEL, KERNEL_WITH_OUTPUTS, *DENSE)
 
 FLOYDNET = ("floydnet", "floydnet-compiled")
 VSA = ("fastvideo-sm90", "fastvideo-triton", "flex")
@@ -88,6 +97,22 @@ _TILE_ORDER = (
         replace(_WAN, batch=1, canvas=(30, 48, 80), text=256, windows=_HUNYUAN_WINDOWS),
         STA,
     ),
+)
+
+# The models' default sizes, which no tile of a multiple of 64 tokens divides.
+_MODEL = SlidingTile(head_size=128, tile=(4, 8, 8), order="raster", heads_inside=True)
+_480P = replace(_MODEL, heads=12, canvas=(21, 30, 52))
+_720P = replace(_MODEL, tile=(6, 8, 8), windows=((3, 3, 5),))
+_COGVIDEOX = replace(_MODEL, heads=48, head_size=64, canvas=(13, 30, 45), text=226, text_first=True)
+_REAL_VIDEO = tuple(
+    Workload(name, shape, (DENSE_CUDNN,))
+    for name, shape in {
+        "wan-480p": _480P,
+        "wan-720p": replace(_720P, heads=40, canvas=(21, 45, 80)),
+        "hunyuan-720p": replace(_720P, heads=24, canvas=(33, 45, 80), text=256),
+        "cogvideox": _COGVIDEOX,
+        "wan-480p-full": replace(_480P, windows=((6, 4, 7),)),
+    }.items()
 )
 
 _VIL = Workload(
@@ -139,6 +164,7 @@ WORKLOADS: dict[str, tuple[Workload, ...]] = {
         *_BLOCK_SPARSE,
         *_TILE_ORDER,
         *(workload.variant("raster", order="raster") for workload in _TILE_ORDER),
+        *_REAL_VIDEO,
         *_SLIDING_CHUNK,
         *_PADDED_CACHE,
         *(workload.variant("paged", page_size=16) for workload in _PADDED_CACHE),
@@ -150,6 +176,11 @@ WORKLOADS: dict[str, tuple[Workload, ...]] = {
         _CPU_BLOCKS.variant("x10", blocks=2560),
         _CPU_TILES,
         _CPU_TILES.variant("x10", canvas=(160, 32, 32)),
+        Workload(
+            "video",
+            replace(_COGVIDEOX, heads=2, dtype="fp32", canvas=(9, 15, 23), tile=(2, 4, 4)),
+            (DENSE_CPU,),
+        ),
         _CPU_CHUNKS,
         _CPU_CHUNKS.variant("x10", grid=(1280, 128)),
         Workload(

@@ -38,6 +38,7 @@ MEASURED = made_up(
     row("auto", chose="triton"),
     row("a", 6.0, peak_bytes=800),
     row("b", 3.0, peak_bytes=400),
+    row("dense", 8.0, flops=40 * 10**11),
     row("broken", status="failed", reason="it crashed"),
 )
 
@@ -53,6 +54,8 @@ MEASURED = made_up(
         (bar("time", 1.15, (), baseline="half"), 1.25, False),
         (bar("added", 15, ("b",)), -1000, True),
         (bar("rate", 630, ()), 400, False),
+        (bar("relative rate", 0.75, ("dense",), subject="auto"), 0.8, True),
+        (bar("relative rate", 0.95, ("dense",)), 0.8, False),
         (bar("speed", 2, ("a", "broken")), 3, None),
         (bar("speed", 4, ("a", "broken")), 3, False),
         (bar("speed", 1, ("broken",)), None, None),
@@ -96,7 +99,7 @@ def test_a_file_keeps_everything_and_another_version_is_refused(tmp_path):
 def test_a_later_run_replaces_rows_and_is_marked():
     merged = results.merge([MEASURED, made_up(row("triton", 1.0))])
     verdict = judge(bar("speed", 2), merged)
-    assert (len(merged.rows), verdict.value, verdict.note) == (6, 3.0, "from two runs")
+    assert (len(merged.rows), verdict.value, verdict.note) == (7, 3.0, "from two runs")
     with pytest.raises(ValueError, match="from Card and from Other"):
         results.merge([MEASURED, made_up(device="Other")])
 
@@ -109,6 +112,18 @@ def test_the_page_shows_losses_misses_and_failures(report):
     assert "| ≥ 1.4x | 0.750x | MISSED (floydnet-compiled failed) |" in page
     assert "| memory over floydnet | ≤ 0.25x | 0.125x | holds |" in page
     assert "| floydnet-compiled | failed: no compiler | n512 train |" in page
+
+
+def test_the_page_compares_with_dense_attention_by_rate_and_never_by_time(report):
+    place = "sliding_tile", "wan-480p", "forward"
+    rows = (
+        Row(*place, "sm90", ms=2.0, flops=10**12),
+        Row(*place, "auto", chose="sm90"),
+        Row(*place, "dense-cudnn", ms=10.0, flops=6 * 10**12),
+    )
+    page = report.render([made_up(*rows)])
+    assert "| auto | rate over dense-cudnn | ≥ 0.95x | 0.833x | MISSED |" in page
+    assert "| sm90 * | 2.00 ms | 500 TFLOP/s |  | 0.83x dense rate |" in page
 
 
 def test_the_published_page_matches_the_published_results(report):

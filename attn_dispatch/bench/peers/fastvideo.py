@@ -64,9 +64,9 @@ def _sliding_tile(args: SlidingTileArgs) -> Runner:
     from fastvideo_kernel import sliding_tile_attention
 
     _require_extension("sta_fwd")
-    q, text = args.q, args.q.shape[2] - args.video_tokens
-    if CANVASES.get(args.canvas) != (text > 0):
-        raise DeclinedError("it has three fixed canvases, and text on one of them")
+    q, text = args.q, args.text_tokens
+    if CANVASES.get(args.canvas) != (text > 0) or args.video_start:
+        raise DeclinedError("it has three fixed canvases, and text after one of them")
     if (args.tile, args.order, q.dtype, q.shape[3]) != (TILE, "tile", torch.bfloat16, 128):
         raise DeclinedError(f"it takes only bf16, head size 128 and tiles of {TILE} in tile order")
     canvas = "x".join(map(str, args.canvas))

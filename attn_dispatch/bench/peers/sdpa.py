@@ -1,4 +1,4 @@
-"""`scaled_dot_product_attention`: cuDNN for decoding, and with a dense mask on the CPU."""
+"""`scaled_dot_product_attention`: on cuDNN, unmasked as a yardstick, and masked on the CPU."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from attn_dispatch.bench.peers.base import DeclinedError, Peer, Runner
+from attn_dispatch.bench.workloads import DENSE_CPU, DENSE_CUDNN
 from attn_dispatch.ops import block_sparse, sliding_chunk_2d, sliding_tile, split_k
 from attn_dispatch.plugin import SplitKArgs
 
@@ -21,15 +22,18 @@ MOST_MASK_BYTES = 4 << 30
 MASK_ROWS = 256
 
 
-def _cudnn(args: SplitKArgs) -> Runner:
-    if args.kv_lens is not None or args.page_table is not None or args.q.shape[2] > 1:
-        raise DeclinedError("it takes no lengths, pages or causal queries at the cache's end")
-
+def _unmasked(backend: SDPBackend, args: Any) -> Runner:
     def forward() -> Tensor:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        with sdpa_kernel(backend):
             return scaled_dot_product_attention(*args[:3], enable_gqa=True)
 
     return Runner(forward)
+
+
+def _cudnn(args: SplitKArgs) -> Runner:
+    if args.kv_lens is not None or args.page_table is not None or args.q.shape[2] > 1:
+        raise DeclinedError("it takes no lengths, pages or causal queries at the cache's end")
+    return _unmasked(SDPBackend.CUDNN_ATTENTION, args)
 
 
 def _masked(visible: Callable[[Any, Tensor], Tensor], args: Any) -> Runner:
@@ -48,6 +52,8 @@ def _masked(visible: Callable[[Any, Tensor], Tensor], args: Any) -> Runner:
 
 PEERS = (
     Peer("cudnn", "split_k", _cudnn),
+    Peer(DENSE_CUDNN, "sliding_tile", partial(_unmasked, SDPBackend.CUDNN_ATTENTION)),
+    Peer(DENSE_CPU, "sliding_tile", partial(_unmasked, SDPBackend.FLASH_ATTENTION), ("cpu",)),
     *(
         Peer("masked-sdpa", op.SPEC.name, partial(_masked, op.visible), devices=("cpu",))
         for op in (block_sparse, sliding_tile, sliding_chunk_2d, split_k)
