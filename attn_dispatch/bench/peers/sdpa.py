@@ -25,7 +25,7 @@ MASK_ROWS = 256
 def _unmasked(backend: SDPBackend, args: Any) -> Runner:
     def forward() -> Tensor:
         with sdpa_kernel(backend):
-            return scaled_dot_product_attention(*args[:3], enable_gqa=True)
+            return scaled_dot_product_attention(args.q, args.k, args.v, enable_gqa=True)
 
     return Runner(forward)
 

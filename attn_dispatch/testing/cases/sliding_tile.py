@@ -102,8 +102,8 @@ def _own_tile_number(make: Maker) -> dict[str, Any]:
 
 def _three_axes(make: Maker, order: str) -> dict[str, Any]:
     windows = [(3, 3, 3), (1, 4, 1), (5, 1, 3), (3, 6, 5)]
-    options = {"heads": 4, "kv_heads": 2, "text": 200, "text_len": 131, "head_size": 128}
-    return video(make, (8, 32, 40), (2, 8, 8), windows, order, **options)
+    options: dict[str, Any] = {"heads": 4, "kv_heads": 2, "text": 200, "text_len": 131}
+    return video(make, (8, 32, 40), (2, 8, 8), windows, order, head_size=128, **options)
 
 
 def cases() -> Iterator[Case]:
