@@ -5,18 +5,21 @@
 
 Transformers builds one mask for each step and hands it to every layer. Ours is SDPA's mask, with a
 note on it when each of its rows is a range of keys. A mask from elsewhere has no note, so it goes
-to SDPA.
+to SDPA. A model that compares the attention's name with "sdpa" takes us for eager attention, so it
+gets eager's mask instead: additive, and never left out.
 """
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MODEL_MAPPING, AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 import attn_dispatch as ad
+from attn_dispatch.compat import _transformers_models as models
 
 __all__ = ["register"]
 
@@ -25,51 +28,88 @@ _MOST_QUERIES = 16
 _LARGEST_HEAD = 256
 # Some models hand these to any attention that is not built in. SDPA would drop them silently.
 _UNSUPPORTED = ("softcap", "s_aux", "sinks", "indices", "block_indices")
+_unchecked_choice = PreTrainedModel.get_correct_attn_implementation
 
 
 def register() -> None:
     """Make `attn_implementation="attn_dispatch"` available to every model that supports SDPA."""
     AttentionInterface.register(_NAME, _attention)
     AttentionMaskInterface.register(_NAME, _mask)
+    # Transformers has no hook for an attention to refuse a model, so this method becomes one.
+    PreTrainedModel.get_correct_attn_implementation = _checked_choice
 
 
-def _require_sdpa(config: object) -> None:
-    """A model without SDPA would add our boolean mask to its scores."""
-    found = MODEL_MAPPING.get(type(config), ())
-    for model in found if isinstance(found, tuple) else (found,):
-        if not model._supports_sdpa:
-            raise ad.InvalidInputError(
-                f'{model.__name__} does not support SDPA, which "{_NAME}" needs. '
-                'Use attn_implementation="eager".'
-            )
+def _refuse(objection: str | None) -> None:
+    if objection is not None:
+        raise ad.InvalidInputError(
+            f'{objection}, which "{_NAME}" needs. Use attn_implementation="eager".'
+        )
+
+
+@functools.wraps(_unchecked_choice)
+def _checked_choice(model: Any, *args: Any, **kwargs: Any) -> str:
+    """Runs when a model or a part of one is built, and in `set_attn_implementation`."""
+    name: str = _unchecked_choice(model, *args, **kwargs)
+    if name == _NAME:
+        _refuse(models.objection_to_model(type(model), type(model.config)))
+    for key in model.config.sub_configs:
+        part = getattr(model.config, key, None)
+        ours = getattr(part, "_attn_implementation", None) == _NAME
+        if ours and models.is_built_by_its_holder(type(part), type(model)):
+            _refuse(models.objection_to_model(type(model), type(part)))
+    return name
 
 
 def _mask(*, config: Any = None, **request: Any) -> Tensor | None:
-    compiling = torch.compiler.is_compiling()
-    if not compiling:
-        _require_sdpa(config)
+    # The name can also be written straight into a configuration, past `_checked_choice`.
+    _refuse(models.objection_to_config(type(config)))
+    like_eager = models.takes_us_for_eager(type(config))
+    if like_eager or _layers_may_look_ahead(config, request):
+        request["allow_is_causal_skip"] = False
     mask: Tensor | None = sdpa_mask(config=config, **request)
-    if mask is None or mask.shape[2] > _MOST_QUERIES or mask.shape[2] >= mask.shape[3]:
+    if mask is None:
+        return None
+    ranges = _ranges_of(mask, request)
+    if like_eager:
+        dtype = request.get("dtype", torch.float32)
+        mask = torch.where(mask, mask.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
+    if ranges is None:
         return mask
-    last_row = mask[:, 0, -1].int()
-    starts = last_row.argmax(-1)
-    ends = starts + last_row.sum(-1)
-    plain = request.get("mask_function", causal_mask_function) is causal_mask_function
-    if not plain or request.get("attention_mask") is not None:
-        # Looking at the mask waits for the device, which traced or captured code cannot do.
-        if compiling or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
-            return mask
-        if not torch.equal(mask, _causal_ranges(starts, ends, mask)):
-            return mask
-    if compiling:
+    if torch.compiler.is_compiling():
         version = None
     else:
         # `generate` keeps a contiguous mask as it is, and inference tensors count no edits.
         with torch.inference_mode(False):
             mask = mask.clone(memory_format=torch.contiguous_format)
         version = mask._version
-    mask.attn_dispatch_keys = starts, ends, version  # type: ignore[attr-defined]
+    mask.attn_dispatch_keys = *ranges, version  # type: ignore[attr-defined]
     return mask
+
+
+def _layers_may_look_ahead(config: Any, request: dict[str, Any]) -> bool:
+    """Whether the layers may have `is_causal` off, so that None cannot stand for a causal mask."""
+    bidirectional = getattr(config, "use_bidirectional_attention", False)
+    if bidirectional or models.has_no_causal_layer(type(config)):
+        return True
+    # `generate` asks for a causal mask over a static cache, even for an encoder.
+    encoder = getattr(config, "is_decoder", None) is False and not config.is_encoder_decoder
+    return bool(encoder and 1 < request.get("q_length", 1) < request["kv_length"])
+
+
+def _ranges_of(mask: Tensor, request: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
+    """Each row's first key and the end of its keys, if `split_k` can apply this boolean mask."""
+    if mask.shape[2] > _MOST_QUERIES or mask.shape[2] >= mask.shape[3]:
+        return None
+    last_row = mask[:, 0, -1].int()
+    starts = last_row.argmax(-1)
+    ends = starts + last_row.sum(-1)
+    plain = request.get("mask_function", causal_mask_function) is causal_mask_function
+    if plain and request.get("attention_mask") is None:
+        return starts, ends
+    # Looking at the mask waits for the device, which traced or captured code cannot do.
+    if torch.compiler.is_compiling() or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return None
+    return (starts, ends) if torch.equal(mask, _causal_ranges(starts, ends, mask)) else None
 
 
 def _causal_ranges(starts: Tensor, ends: Tensor, like: Tensor) -> Tensor:
@@ -109,6 +149,7 @@ def _attention(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    _refuse(models.objection_to_config(type(getattr(module, "config", None))))
     for name in _UNSUPPORTED:
         if options.get(name) is not None:
             raise ad.InvalidInputError(

@@ -211,6 +211,13 @@ def test_refuses_a_model_without_sdpa():
         random_model("Bloom")(torch.tensor([[1, 2]]))
 
 
+@torch.no_grad()
+def test_a_plain_prefill_needs_no_mask():
+    config = random_model().config
+    create = transformers.masking_utils.create_causal_mask
+    assert create(config, torch.zeros(2, 6, 128), None, None) is None
+
+
 @pytest.mark.parametrize("option", [{"softcap": 30.0}, {"s_aux": torch.zeros(2)}])
 def test_refuses_options_that_sdpa_would_drop(option):
     attention = transformers.AttentionInterface()["attn_dispatch"]
