@@ -1,14 +1,15 @@
 """The attention functions of `fastvideo_kernel` on the `block_sparse` and `sliding_tile` ops."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import attn_dispatch as ad
-from attn_dispatch.compat._video_tiles import VideoTiles
+from attn_dispatch.compat._block_means import attend_between_means
+from attn_dispatch.compat._video_tiles import MOST_TOKENS, VideoTiles, build_tables
 
 __all__ = ["VideoTiles", "block_sparse_attn", "sliding_tile_attention", "video_sparse_attn"]
 
@@ -52,6 +53,11 @@ def sliding_tile_attention(
             f"`q` has shape {list(q.shape)} and `text_length` is {text_length}; expected [B,H,S,D] "
             f"with the {video} tokens of `seq_shape` = {seq_shape!r}, and text only if `has_text`."
         )
+    text = q.shape[2] - video
+    if isinstance(text_length, int) and not 0 <= text_length <= text:
+        raise ad.InvalidInputError(
+            f"`text_length` is {text_length}; expected 0 to {text}, the tokens after the video."
+        )
     options: dict[str, Any] = {
         "canvas": canvas,
         "tile": _SLIDING_TILE,
@@ -64,25 +70,29 @@ def sliding_tile_attention(
         return out
     if k.shape[2:] != q.shape[2:] or v.shape[2:] != q.shape[2:]:
         raise _mismatch(q, k, v, "equal lengths and head sizes")
-    tiles = VideoTiles(canvas, _SLIDING_TILE, q.device)
-    text = torch.arange(video, q.shape[2], device=q.device)
-    to_raster = torch.cat([tiles.inverse, text])
+    tiles = build_tables(canvas, _SLIDING_TILE, q.device)
+    text_places = torch.arange(video, q.shape[2], device=q.device)
+    to_raster = torch.cat([tiles.inverse, text_places])
     q, k, v = (tensor.index_select(2, to_raster) for tensor in (q, k, v))
     out = ad.sliding_tile(q, k, v, order="raster", **options)
-    return out.index_select(2, torch.cat([tiles.order, text]))
+    return out.index_select(2, torch.cat([tiles.order, text_places]))
 
 
 def _canvas(seq_shape: str) -> list[int]:
     sizes = seq_shape.split("x") if isinstance(seq_shape, str) else []
-    if len(sizes) != 3 or not all(size.isdecimal() for size in sizes):
+    if len(sizes) != 3 or not all(_is_size(size) for size in sizes):
         raise ad.InvalidInputError(f'`seq_shape` is {seq_shape!r}; expected one like "18x48x80".')
     return [int(size) for size in sizes]
+
+
+def _is_size(text: str) -> bool:
+    return text.isdecimal() and len(text) <= len(str(MOST_TOKENS)) and int(text) > 0
 
 
 def _odd_windows(window_size: Sequence[Sequence[int]]) -> list[list[int]]:
     """FastVideo reaches `size // 2` tiles to either side of the centre."""
     try:
-        return [[size // 2 * 2 + 1 for size in window] for window in window_size]
+        return [[min(size, MOST_TOKENS) // 2 * 2 + 1 for size in window] for window in window_size]
     except TypeError:
         raise ad.InvalidInputError(
             f"`window_size` is {window_size!r}; expected one (t, h, w) for each head."
@@ -116,59 +126,50 @@ def video_sparse_attn(
     ranks_fit = q.ndim == k.ndim == 4 and v.shape == k.shape
     if not ranks_fit or (q.shape[:2], q.shape[3]) != (k.shape[:2], k.shape[3]):
         raise _mismatch(q, k, v, "[B,H,Sq,D], and [B,H,Skv,D] twice")
-    if topk < 0:
+    if not _is_integer(topk) or topk < 0:
         raise ad.InvalidInputError(f"`topk` is {topk}; expected a number of blocks, at least 0.")
-    if not isinstance(block_size, int):
-        tokens = math.prod(block_size)
-    elif block_size * variable_block_sizes.numel() == k.shape[2]:
-        tokens = block_size
-    else:
-        tokens = block_size**3
+    tokens = _block_tokens(block_size, variable_block_sizes.numel(), k.shape[2])
     q_sizes = _block_sizes("q_variable_block_sizes", q_variable_block_sizes, q, tokens)
     kv_sizes = _block_sizes("variable_block_sizes", variable_block_sizes, k, tokens)
 
     q, k, v = (tensor.unflatten(2, (-1, tokens)) for tensor in (q, k, v))
-    q_mean = _BlockMean.apply(q, q_sizes.clamp(min=1))
-    divisors = kv_sizes.clamp(min=1)
-    k_mean, v_mean = _BlockMean.apply(k, divisors), _BlockMean.apply(v, divisors)
-    # Rounded as FastVideo rounds them, so that near ties choose the same blocks.
-    scores = q_mean @ k_mean.mT / q.shape[-1] ** 0.5
-    scores = torch.where(kv_sizes > 0, scores, -math.inf)
-    best = scores.detach().topk(min(topk, scores.shape[-1]), sorted=False).indices
+    coarse, scores = attend_between_means(q, k, v, q_sizes, kv_sizes)
+    best = scores.topk(min(topk, scores.shape[-1]), sorted=False).indices
     chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, best, True)
 
     # Both branches start from the blocked views, where the means' gradients need no expanding.
     q, k, v = (tensor.flatten(2, 3) for tensor in (q, k, v))
     fine = ad.block_sparse(q, k, v, chosen, kv_block_sizes=kv_sizes, block_size=tokens)
     fine = fine.unflatten(2, (-1, tokens))
-    coarse = (scores.softmax(-1) @ v_mean).unsqueeze(3)
     if compress_attn_weight is None:
         return torch.add(fine, coarse).flatten(2, 3)
     gate = compress_attn_weight.expand_as(q).unflatten(2, (-1, tokens))
     return torch.addcmul(fine, coarse, gate).flatten(2, 3)
 
 
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, int) or hasattr(value, "__index__")
+
+
+def _block_tokens(block_size: Any, blocks: int, length: int) -> int:
+    if isinstance(block_size, Iterable):
+        edges = list(block_size)
+    else:
+        counts_tokens = _is_integer(block_size) and block_size * blocks == length
+        edges = [block_size] if counts_tokens else [block_size] * 3
+    if not all(_is_integer(edge) and edge > 0 for edge in edges) or math.prod(edges) > MOST_TOKENS:
+        raise ad.InvalidInputError(
+            f"`block_size` is {block_size}; expected positive integers, for a block of at most "
+            f"{MOST_TOKENS} tokens."
+        )
+    tokens: int = math.prod(edges)
+    return tokens
+
+
 def _block_sizes(name: str, sizes: Tensor, tensor: Tensor, tokens: int) -> Tensor:
-    if tokens < 1 or sizes.ndim != 1 or sizes.shape[0] * tokens != tensor.shape[2]:
+    if sizes.ndim != 1 or sizes.shape[0] * tokens != tensor.shape[2]:
         raise ad.InvalidInputError(
             f"`{name}` has shape {list(sizes.shape)} for {tensor.shape[2]} tokens; expected one "
             f"entry for each whole block of {tokens} tokens. Check `block_size` and the padding."
         )
     return sizes.to(tensor.device)
-
-
-class _BlockMean(torch.autograd.Function):
-    """Sums in fp32 without an fp32 copy of the blocks, in either direction."""
-
-    @staticmethod
-    def forward(ctx: Any, blocks: Tensor, sizes: Tensor) -> Tensor:
-        ctx.save_for_backward(sizes)
-        ctx.shape = blocks.shape
-        total = blocks.sum(3, dtype=torch.promote_types(blocks.dtype, torch.float32))
-        # If the cast returned its own input, torch 2.11's compiler would lose the gradient.
-        return (total / sizes[:, None]).to(blocks.dtype, copy=True)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (sizes,) = ctx.saved_tensors
-        return (grad / sizes[:, None]).unsqueeze(3).expand(ctx.shape), None

@@ -50,7 +50,7 @@ def pivotal_attention(
         else:
             bias, uniform = _centred_bias(attn_mask, q_ik.dtype)
         # A zero query weighs all pivots alike, under dropout and the cap too.
-        q_ik = torch.where(uniform, 0, q_ik)
+        q_ik = torch.where(uniform, q_ik.new_zeros(()), q_ik)
     out: Tensor = ad.floyd(
         q_ik,
         k_ij,

@@ -131,4 +131,5 @@ def _window_starts(bias: Any) -> Tensor | None:
             "sequence; expected 1, because the queries of a sequence share their first key."
         )
     lengths: Tensor = bias.k_seqinfo.seqlen
-    return (lengths - window).clamp(min=0)
+    # A larger number would wrap around in the lengths' dtype.
+    return (lengths - min(window, torch.iinfo(lengths.dtype).max)).clamp(min=0)

@@ -1,9 +1,13 @@
+import contextlib
+import copy
 import importlib
 import itertools
 import math
+import sys
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.testing import assert_close
 
@@ -43,6 +47,55 @@ def test_tiles(canvas):
     assert torch.equal(tiles.unpad(padded, dim=1), x)
     with pytest.raises(ad.InvalidInputError, match="token axis"):
         tiles.pad(x)
+
+
+MODES = {
+    "inference": torch.inference_mode,
+    "fake": FakeTensorMode,
+    "meta": lambda: torch.device("meta"),
+}
+
+
+def through_tiles(tiles, x):
+    padded, sizes = tiles.pad(x), tiles.block_sizes
+    out = tiles.unpad(ours.video_sparse_attn(padded, padded, padded, sizes, sizes, 2, tiles.tile))
+    return out[:, :, tiles.order] * x[:, :, tiles.inverse]
+
+
+@pytest.mark.parametrize("how", ["built", "copied", "built in compiled code"])
+@pytest.mark.parametrize("mode", MODES)
+def test_tiles_outlive_the_mode_they_were_built_in(mode, how, compiled, with_gradients):
+    def build():
+        return VideoTiles((3, 4, 5), (2, 2, 2))
+
+    ordinary, x = build(), torch.randn(1, 2, 60, 8)
+    make = {"built": build, "copied": lambda: copy.deepcopy(ordinary)}.get(how, compiled(build))
+    # Dynamo does not run under a fake mode of the caller's.
+    with contextlib.nullcontext() if (mode, how[-4:]) == ("fake", "code") else MODES[mode]():
+        tiles = make()
+        assert tiles.pad(torch.zeros(60, 1)).shape == (96, 1)
+    expected = with_gradients(lambda x: through_tiles(ordinary, x), [x])
+    assert_close(with_gradients(lambda x: through_tiles(tiles, x), [x]), expected)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_tiles_serve_in_a_later_mode(mode):
+    tiles = VideoTiles((3, 4, 5), (2, 2, 2))
+    with MODES[mode]():
+        assert through_tiles(tiles, torch.zeros(1, 2, 60, 8)).shape == (1, 2, 60, 8)
+    assert tiles.block_sizes.sum() == 60
+
+
+def test_tiles_of_huge_sizes():
+    whole_frames = VideoTiles((3, 4, 5), (1, sys.maxsize, 10**30))
+    assert whole_frames.block_sizes.tolist() == [20] * 3
+    assert torch.equal(whole_frames.order, torch.arange(60))
+    with pytest.raises(ad.InvalidInputError, match="`tile` is"):
+        whole_frames.pad(torch.zeros(60, 1))
+    with pytest.raises(ad.InvalidInputError, match="`canvas` is"):
+        VideoTiles((sys.maxsize, 1, 1))
+    with pytest.raises(ad.InvalidInputError, match="`dim` is"):
+        VideoTiles((1, 1, 1)).pad(torch.zeros(1, 1), sys.maxsize)
 
 
 @pytest.mark.parametrize("map_dtype", [torch.bool, torch.int32])
@@ -87,6 +140,9 @@ def test_sliding_tile_attention(canvas, text, text_length):
         ({"seq_shape": "6x8x16"}, "768 tokens"),
         ({"has_text": False, "text_length": 0}, "only if `has_text`"),
         ({"text_length": 5}, "text_len"),
+        ({"text_length": 2**32 + 1}, "`text_length` is"),
+        ({"seq_shape": "0x8x8"}, "`seq_shape` is"),
+        ({"seq_shape": "6x8x" + "9" * 5000}, "`seq_shape` is"),
         ({"window_size": (1, 1, 1)}, "for each head"),
         ({"window_size": [(1, 1, 1)] * 2}, "3 heads"),
     ],
@@ -95,6 +151,13 @@ def test_sliding_tile_attention_refuses(changes, message):
     options = {"window_size": [(1, 1, 1)] * 3, "text_length": 4, "seq_shape": "6x8x8"} | changes
     with pytest.raises(ad.InvalidInputError, match=message):
         ours.sliding_tile_attention(*torch.randn(3, 1, 3, 388, 8), **options)
+
+
+@pytest.mark.parametrize("size", [sys.maxsize, 10**30])
+def test_a_huge_window_sees_everything(size, compiled):
+    q, k, v = torch.randn(3, 1, 1, 2 * 9 * 9, 8)
+    for function in (ours.sliding_tile_attention, compiled(ours.sliding_tile_attention)):
+        assert_close(function(q, k, v, [(size,) * 3], 0, False, "2x9x9"), sdpa(q, k, v))
 
 
 def gated(function, sizes, topk, block_size):
@@ -112,7 +175,7 @@ def dense_vsa(q, k, v, sizes, q_sizes, topk, block_size, gate):
     return sdpa(q, k, v, token_mask(chosen, sizes, tokens)) + coarse * gate
 
 
-@pytest.mark.parametrize("topk", [2, 100])
+@pytest.mark.parametrize("topk", [2, 100, sys.maxsize])
 @pytest.mark.parametrize("block_size", [(2, 2, 2), 2, 8])
 def test_video_sparse_attn(block_size, topk, with_gradients):
     tiles = VideoTiles((3, 4, 5), (2, 2, 2))
@@ -121,6 +184,35 @@ def test_video_sparse_attn(block_size, topk, with_gradients):
         with_gradients(gated(ours.video_sparse_attn, tiles.block_sizes, topk, block_size), tensors),
         with_gradients(gated(dense_vsa, tiles.block_sizes, topk, (2, 2, 2)), tensors),
     )
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(("q", "k"), [(24, 24), (24, -24), (300, 300)])
+def test_video_sparse_attn_has_products_beyond_fp16(q, k, autocast, device):
+    ones = torch.ones(1, 1, 128, 128, device=device, dtype=torch.float if autocast else torch.half)
+    sizes = torch.tensor([64, 64], device=device)
+    with torch.autocast(device, torch.half, enabled=autocast):
+        out = ours.video_sparse_attn(q * ones, k * ones, ones, sizes, sizes, 1)
+    assert_close(out, 2 * ones.half())
+
+
+@pytest.mark.parametrize("best", [0, 1, 2])
+def test_video_sparse_attn_ranks_blocks_beyond_fp16(best):
+    ones, sizes = torch.ones(1, 1, 192, 128, dtype=torch.half), torch.tensor([64] * 3)
+    block = torch.arange(192)[:, None] // 64
+    k, v = (24 + (block == best)) * ones, block * ones
+    assert_close(ours.video_sparse_attn(24 * ones, k, v, sizes, sizes, 1), 2 * best * ones)
+
+
+def test_video_sparse_attn_has_gradient_sums_beyond_fp16():
+    q, k, v = (torch.randn(3, 1, 1, 128, 16) / 4).half()
+    sizes, gradients = torch.tensor([64, 64]), []
+    for dtype in (torch.half, torch.double):
+        leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in (q, k, v)]
+        out = ours.video_sparse_attn(*leaves, sizes, sizes, 2)
+        gradients.append(torch.autograd.grad(out, leaves, torch.full_like(out, 2048)))
+    for result, exact in zip(*gradients, strict=True):
+        assert (result - exact).norm() < 0.01 * exact.norm()
 
 
 def test_video_sparse_attn_across_videos_without_a_gate():
@@ -141,6 +233,9 @@ def test_video_sparse_attn_across_videos_without_a_gate():
         ({"block_size": (4, 4, 2)}, "blocks? of 32 tokens"),
         ({"q_variable_block_sizes": torch.tensor([64])}, "`q_variable_block_sizes` has"),
         ({"topk": -1}, "`topk` is"),
+        ({"topk": 1.5}, "`topk` is"),
+        ({"block_size": (-4, -4, 4)}, "`block_size` is"),
+        ({"block_size": sys.maxsize}, "`block_size` is"),
         ({"k": torch.zeros(1, 1, 128, 8)}, "have shapes"),
     ],
 )

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -71,6 +73,21 @@ def test_local_windows_need_single_queries(which):
     check(inputs("shared", 3), local_biases([1, 1, 1])[which])
     with pytest.raises(ad.InvalidInputError, match="is local"):
         memory_efficient_attention_forward(*inputs("shared", 6), local_biases([2, 2, 2])[which])
+
+
+@pytest.mark.parametrize("window", [2**32 + 3, sys.maxsize])
+def test_a_huge_local_window_sees_everything(window):
+    tensors, whole = (
+        inputs("BMHK", 3),
+        PADDED[0].from_seqlens([1] * 3, PADDING, LENGTHS, device=CPU),
+    )
+    causal = biases.BlockDiagonalCausalLocalAttentionPaddedKeysMask
+    for bias in (
+        whole.make_local_attention(window, 0),
+        causal.from_seqlens_local([1] * 3, PADDING, LENGTHS, window).to(CPU),
+    ):
+        out = memory_efficient_attention_forward(*tensors, bias)
+        assert_close(out, materialized(*tensors, whole))
 
 
 @pytest.mark.parametrize("bias", [None, biases.LowerTriangularFromBottomRightMask()])
