@@ -22,9 +22,24 @@ _DROPOUT_SEED = 7
 
 
 def dense(op: str, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    """Output and LSE by the op's plain formula, in the inputs' dtype. For small inputs."""
+    """Output and LSE by the op's plain formula, in the inputs' dtype. For small inputs.
+
+    Where the formula overflows fp16 on its way, the results are those of fp32, rounded.
+    """
     spec = registry.op_spec(op)
-    return spec.dense(kernel_args(op, binding.bind(spec, args, kwargs)))
+    plain_args = kernel_args(op, binding.bind(spec, args, kwargs))
+    out, lse = spec.dense(plain_args)
+    if out.dtype != torch.float16 or out.is_meta:
+        return out, lse
+    # The accuracy rule calls `spec.dense` itself, so this does not move its bar.
+    values = {name: getattr(plain_args, name) for name in spec.names("value", "bias")}
+    widened = {n: t.float() for n, t in values.items() if t is not None and t.dtype == out.dtype}
+    with torch.autocast(out.device.type, enabled=False):
+        wide_out, wide_lse = spec.dense(plain_args._replace(**widened))
+    pairs = ((out, wide_out), (lse, wide_lse))
+    if all(torch.equal(narrow.isfinite(), wide.isfinite()) for narrow, wide in pairs):
+        return out, lse
+    return wide_out.to(out.dtype), wide_lse
 
 
 class _WideProducts(TorchDispatchMode):

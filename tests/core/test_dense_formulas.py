@@ -5,7 +5,9 @@ import math
 
 import pytest
 import torch
+from helpers import OPS
 
+import attn_dispatch as ad
 from attn_dispatch import dropout
 from attn_dispatch._runtime import plan as plans
 from attn_dispatch._select import registry
@@ -174,3 +176,27 @@ def test_dropout_pattern_has_the_right_rate_and_no_correlation():
     assert float(keep.mean()) == pytest.approx(0.85, abs=0.003)
     for axis in range(5):
         assert float((keep * keep.roll(1, axis)).mean()) == pytest.approx(0.85**2, abs=0.005)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("op", OPS)
+def test_products_beyond_fp16_do_not_overflow(op, sign):
+    ones = torch.ones(1, 1, 4, 128, dtype=torch.half)
+    q, k = 24 * ones, 24 * sign * ones
+    tensors = (q, k, ones) if op != "floyd" else [t[:, :, :1, None] for t in (q, k, ones, k, 0 * k)]
+    options = {
+        "block_sparse": {"block_mask": torch.ones(1, 1, 1, dtype=torch.bool)},
+        "sliding_tile": {
+            "canvas": (1, 2, 2),
+            "tile": (1, 2, 2),
+            "window": (1, 1, 1),
+            "order": "tile",
+        },
+        "sliding_chunk_2d": {"grid": (2, 2), "window": 2},
+    }.get(op, {})
+    for out, lse in (
+        dense(op, *tensors, **options),
+        ad.call(op, *tensors, **options, return_lse=True),
+    ):
+        torch.testing.assert_close(out, torch.ones_like(tensors[0]))
+        assert lse.isfinite().all()
