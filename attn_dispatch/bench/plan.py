@@ -16,6 +16,9 @@ from attn_dispatch.bench.shapes import DTYPES, Shape
 from attn_dispatch.bench.workloads import DENSE, HOST, HOST_GRAD, NO_OP, TRAIN, WORKLOADS, Workload
 from attn_dispatch.plugin import InvalidInputError
 
+_MOST_HEADS = 2**16
+_MOST_BYTES = 2**40
+
 
 @dataclass(frozen=True)
 class Job:
@@ -77,10 +80,15 @@ def reshaped(shape: Shape, settings: Sequence[str]) -> Shape:
             raise InvalidInputError(f"{name} is {text}; expected at least {least}")
     shape = replace(shape, **changes)
     _expect_among("dtype", [shape.dtype], DTYPES)
+    if shape.heads > _MOST_HEADS:
+        raise InvalidInputError(f"heads is {shape.heads}; expected at most {_MOST_HEADS}")
     try:
         inputs = shape.inputs("meta")
     except RuntimeError as error:
         raise InvalidInputError(f"no inputs fit {shape}: {str(error).splitlines()[0]}") from None
+    size = sum(value.nbytes for value in inputs.values() if isinstance(value, torch.Tensor))
+    if size > _MOST_BYTES:
+        raise InvalidInputError(f"the inputs of {shape} take {size >> 30} GiB; no device has that")
     shape.spec.normalize(**inputs)
     return shape
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from attn_dispatch._contract.files import replacing
 from attn_dispatch.bench.results import Results, Row
 from attn_dispatch.bench.tables import best_peer, headline_rows, speedup
 from attn_dispatch.bench.workloads import TRAIN
@@ -47,4 +48,5 @@ def chart(results: Results) -> Figure:
 
 
 def save(results: Results, path: Path) -> None:
-    chart(results).savefig(path, dpi=130)
+    with replacing(path) as draft:
+        chart(results).savefig(draft, dpi=130)

@@ -13,8 +13,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
+from typing import Any
 
 import torch
 
@@ -34,13 +34,21 @@ GRACE_SECONDS = 0.5
 Announce = Callable[[str, Job], None]
 """Told of each job that is about to be "compiling" or "timing"."""
 
-_CONTEXT = multiprocessing.get_context("forkserver")
+
+def _context() -> Any:
+    """Without a fork server, as on Windows, each worker does its own importing."""
+    serves = "forkserver" in multiprocessing.get_all_start_methods()
+    return multiprocessing.get_context("forkserver" if serves else "spawn")
 
 
 def start_server(device: str) -> None:
     """Starts importing what workers need, in the background."""
+    if _context().get_start_method() != "forkserver":
+        return
+    from multiprocessing import forkserver
+
     compilers = ["torch._inductor.compile_fx", "triton"] if device == "cuda" else []
-    _CONTEXT.set_forkserver_preload(["attn_dispatch.bench.worker", *compilers])
+    _context().set_forkserver_preload(["attn_dispatch.bench.worker", *compilers])
     forkserver.ensure_running()
 
 
@@ -66,9 +74,10 @@ class _Worker:
 
     def send(self, job: Job, mode: str, seconds: float | None) -> None:
         if self.process is None:
-            self.connection, other_end = _CONTEXT.Pipe()
-            self.process = _CONTEXT.Process(target=_serve, args=(other_end,), daemon=True)
-            self.process.start()
+            self.connection, other_end = _context().Pipe()
+            process = _context().Process(target=_serve, args=(other_end,), daemon=True)
+            process.start()
+            self.process = process
             other_end.close()
         self.job, self.mode, self.due = job, mode, time.monotonic() + self.patience
         self.connection.send((job, mode, seconds))

@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from attn_dispatch._contract.files import replacing
+
 FORMAT_VERSION = 1
 
 AUTO = "auto"
@@ -89,9 +91,8 @@ class Results:
 
     def save(self, path: Path) -> None:
         """Replaces `path` in one step, so that a run cut short leaves a whole file."""
-        draft = path.with_name(f"{path.name}.part")
-        draft.write_text(self.to_json())
-        draft.replace(path)
+        with replacing(path) as draft:
+            draft.write_text(self.to_json())
 
 
 def load(path: Path) -> Results:

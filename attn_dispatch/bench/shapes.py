@@ -134,6 +134,8 @@ class BlockSparse(Shape):
         inputs = draw.qkv(self.batch, self.heads, self.blocks * self.block_size, self.head_size)
         scores = draw.uniform(self.batch, self.heads, self.blocks, self.blocks)
         inputs.update(block_mask=_top_blocks(scores, self.top_k), block_size=self.block_size)
+        if self.min_keys > self.block_size:
+            raise InvalidInputError(f"min_keys is {self.min_keys}; a block has {self.block_size}")
         if self.min_keys:
             sizes = draw.integers(self.min_keys, self.block_size, self.blocks)
             inputs["kv_block_sizes"] = sizes[None]

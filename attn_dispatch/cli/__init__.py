@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import typer
 
 from attn_dispatch._contract.errors import InvalidInputError, NoBackendError
+from attn_dispatch.cli._arguments import possible_sizes
 
 
 def _app() -> typer.Typer:
@@ -25,7 +26,8 @@ def _app() -> typer.Typer:
 def main(arguments: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        sys.exit(_app()(words, prog_name="attn-dispatch", standalone_mode=False))
+        with possible_sizes():
+            sys.exit(_app()(words, prog_name="attn-dispatch", standalone_mode=False))
     except (InvalidInputError, NoBackendError, OSError) as error:
         message = str(error)
     except Exception as error:

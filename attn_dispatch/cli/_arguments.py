@@ -1,9 +1,10 @@
 """Builds an op's arguments from NAME=VALUE words."""
 
 import ast
+import contextlib
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -34,6 +35,23 @@ Words = Annotated[
     ),
 ]
 _HEAD_SIZE = 64
+_LONGEST_AXIS = 2**31 - 1
+# Some things are spelt out for each head and each index, even where the tensors take no memory.
+_MOST_HEADS = 2**16
+_MOST_INDICES = 2**26
+_TOO_LARGE = re.compile("overflow|memory|allocate|too large|too big|exceeds the limit", re.I)
+
+
+@contextlib.contextmanager
+def possible_sizes() -> Iterator[None]:
+    """Reports it as the user's mistake when torch or Python cannot hold the sizes in use."""
+    try:
+        yield
+    except (RuntimeError, TypeError, ValueError, OverflowError, MemoryError) as error:
+        cause = describe(error).splitlines()[0]
+        if isinstance(error, InvalidInputError) or not _TOO_LARGE.search(cause):
+            raise
+        raise InvalidInputError(f"these numbers imply an impossible size ({cause})") from None
 
 
 def parse_dtype(name: str) -> torch.dtype:
@@ -42,11 +60,11 @@ def parse_dtype(name: str) -> torch.dtype:
 
 
 def _value(text: str) -> Any:
-    if re.fullmatch(r"\d+(x\d+)+", text):
-        return tuple(map(int, text.split("x")))
     try:
+        if re.fullmatch(r"\d+(x\d+)+", text):
+            return tuple(map(int, text.split("x")))
         return ast.literal_eval(text.capitalize() if text in ("true", "false", "none") else text)
-    except (ValueError, SyntaxError, TypeError):
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return text
 
 
@@ -69,12 +87,22 @@ def _tensor(name: str, role: str, text: str, dtype: torch.dtype) -> Any:
         return value
     shape = value if isinstance(value, tuple | list) else (value,)
     if not all(checks.is_integer(size) and size >= 0 for size in shape):
-        raise checks.wrong(name, f"is {text!r}", "a shape such as 2x8x4096x64, or @FILE")
-    return _placeholder(shape, {"mask": torch.bool, "index": torch.int32}.get(role, dtype))
+        raise checks.wrong(
+            name, f"is {checks.shown(text)}", "a shape such as 2x8x4096x64, or @FILE"
+        )
+    return _placeholder(name, shape, {"mask": torch.bool, "index": torch.int32}.get(role, dtype))
 
 
-def _placeholder(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def _placeholder(name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """A tensor that takes no memory: all True, or all 0."""
+    came = f"would have shape {checks.shown(list(shape))}"
+    if any(size > _LONGEST_AXIS for size in shape):
+        raise checks.wrong(name, came, f"axes of at most {_LONGEST_AXIS}")
+    most = _MOST_INDICES if dtype == torch.int32 else 2**60
+    if math.prod(max(size, 1) for size in shape) > most:
+        raise checks.wrong(name, came, f"at most {most} elements")
+    if dtype.is_floating_point and len(shape) > 3 and shape[1] > _MOST_HEADS:
+        raise checks.wrong(name, came, f"at most {_MOST_HEADS} heads, on the second axis")
     return torch.full((), dtype == torch.bool, dtype=dtype).expand(tuple(shape))
 
 
@@ -89,7 +117,7 @@ def _implied_queries(named: dict[str, Any]) -> tuple[int, ...]:
         per_head = isinstance(window, list | tuple) and window and not checks.is_integer(window[0])
         text = named.get("text_len")
         tokens = math.prod(checks.sizes("canvas", named["canvas"], 3))
-        tokens += text if isinstance(text, int) else 0
+        tokens += checks.integer("text_len", text, 0) if isinstance(text, int) else 0
         return 1, len(named["window"]) if per_head else 1, tokens, _HEAD_SIZE
     if "grid" in named:
         tokens = checks.integer("num_global", named.get("num_global", 0), 0)
@@ -122,12 +150,13 @@ def build(spec: OpSpec[Any], words: Sequence[str] | None, dtype: torch.dtype) ->
     if first not in named:
         if not (shape := _implied_queries(named)):
             return {**next(iter(spec.cases())).build(Maker(dtype, "cpu")), **named}
-        named[first] = _placeholder(shape, dtype)
+        named[first] = _placeholder(first, shape, dtype)
     for before, name in zip((first, *others), others, strict=False):
         like = named[before]
-        named.setdefault(name, _placeholder(_implied_keys(name, like.shape, named), like.dtype))
+        if name not in named:
+            named[name] = _placeholder(name, _implied_keys(name, like.shape, named), like.dtype)
     if "block_mask" in spec.parameters and "block_mask" not in named:
         size = _block_size(named)
         blocks = [-(-named[name].shape[2] // size) for name in "qk" if named[name].ndim > 2]
-        named["block_mask"] = _placeholder((1, *blocks), torch.bool)
+        named["block_mask"] = _placeholder("block_mask", (1, *blocks), torch.bool)
     return named

@@ -9,10 +9,14 @@ import typer
 
 import attn_dispatch
 from attn_dispatch._contract.checks import suggestion
+from attn_dispatch._contract.files import replacing
 from attn_dispatch._select import override, registry
 from attn_dispatch.cli._output import check_writable, print_table, progress_bar
 from attn_dispatch.cli.info import environment
 from attn_dispatch.testing import Cell, Outcome, _report, cells, run_cells
+
+_MOST_RANDOM_CASES = 100_000
+_MOST_WORKERS = 61  # The limit of a process pool on Windows.
 
 
 def _default_workers(matrix: list[Cell]) -> int:
@@ -57,7 +61,11 @@ def check(
     quick: Annotated[bool, typer.Option("--quick", help="Only a few cases of each op.")] = False,
     random: Annotated[
         int,
-        typer.Option(min=0, help="Run this many seeded random cases of each built-in op instead."),
+        typer.Option(
+            min=0,
+            max=_MOST_RANDOM_CASES,
+            help="Run this many seeded random cases of each built-in op instead.",
+        ),
     ] = 0,
     workers: Annotated[int | None, typer.Option(min=1, help="Processes to run in.")] = None,
     json_file: Annotated[Path | None, typer.Option("--json", help="Save every cell here.")] = None,
@@ -69,13 +77,14 @@ def check(
             check_writable(option, path)
     matrix = cells(backend=backend, device=device, op=op, quick=quick, random=random)
     with progress_bar() as progress:
-        running = run_cells(matrix, workers=workers or _default_workers(matrix))
+        workers = min(workers or _default_workers(matrix), max(len(matrix), 1), _MOST_WORKERS)
+        running = run_cells(matrix, workers=workers)
         by_cell = {o.cell: o for o in progress.track(running, len(matrix), description="checking")}
     outcomes = [by_cell[cell] for cell in matrix]
-    if json_file is not None:
-        json_file.write_text(_report.as_json(outcomes, environment()))
-    if markdown is not None:
-        markdown.write_text(_report.as_markdown(outcomes, environment()))
+    for path, render in ((json_file, _report.as_json), (markdown, _report.as_markdown)):
+        if path is not None:
+            with replacing(path) as draft:
+                draft.write_text(render(outcomes, environment()), encoding="utf-8")
     for note in _report.notes(outcomes):
         typer.echo(note)
     print_table("\nConformance", _report.COLUMNS, _report.summary(outcomes))

@@ -2,16 +2,32 @@
 
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
 
 from attn_dispatch._contract.errors import InvalidInputError
+from attn_dispatch._contract.files import replacing
 from attn_dispatch._runtime.plan import kernel_args
 from attn_dispatch._select import registry
 from attn_dispatch.cli import _arguments
 from attn_dispatch.cli._output import check_picture
+
+_MOST_TOKENS = 2**24
+_MOST_OVER_HEADS = 2**28
+
+
+def _check_drawable(args: Any) -> None:
+    """Each row of the picture is worked out key by key, for the whole batch and all heads."""
+    tokens = max(math.prod(t.shape[2:-1]) for t in args[:3] if isinstance(t, torch.Tensor))
+    tokens = max(tokens, getattr(args, "capacity", 0))
+    if tokens > _MOST_TOKENS:
+        raise InvalidInputError(f"there are {tokens} tokens; at most {_MOST_TOKENS} can be drawn")
+    if tokens * math.prod(args[0].shape[:2]) > _MOST_OVER_HEADS:
+        raise InvalidInputError(
+            f"the batch and heads hold over {_MOST_OVER_HEADS} tokens; draw a smaller batch"
+        )
 
 
 def show(
@@ -30,6 +46,7 @@ def show(
         raise InvalidInputError(f"{op} has no picture: its OpSpec gives no `visible`")
     check_picture("--output", output)
     args = kernel_args(op, _arguments.build(spec, words, torch.float32))
+    _check_drawable(args)
     shape = args[0].shape
     limits = {"--batch": shape[0], "--head": shape[1], "--query": math.prod(shape[2:-1])}
     for (option, count), value in zip(limits.items(), (batch, head, query or 0), strict=True):
@@ -44,5 +61,6 @@ def show(
 
     if not sees(torch.tensor([0])).numel():
         raise InvalidInputError("there are no keys to draw")
-    draw(op, args, sees, query).savefig(output, dpi=110)
+    with replacing(output) as draft:
+        draw(op, args, sees, query).savefig(draft, dpi=110)
     typer.echo(f"wrote {output}")

@@ -1,6 +1,8 @@
 import dataclasses
 import json
+import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -89,6 +91,21 @@ def test_explain_fails_when_nothing_can_serve(run):
         ("explain floyd --dtype int8", "`--dtype` is 'int8'"),
         ("explain floyd --device v100", "`--device` is 'v100'"),
         ("explain sliding_tile canvas=4x4", "`canvas` is (4, 4)"),
+        (f"explain floyd q=1x1x{10**30}x4x8", "axes of at most"),
+        ("explain floyd q=1x1x2000000000x2000000000x64", "elements"),
+        ("explain sliding_tile canvas=9999999x9999999x9999999", "axes of at most"),
+        (
+            "explain sliding_tile canvas=2x2x2 text_len=-99",
+            "-99",
+        ),
+        ("explain sliding_tile q=1x2000000000x8x8 canvas=2x2x2", "heads"),
+        (f"explain block_sparse block_mask=1x2x2 block_size={2**63}", "axes of at most"),
+        ("explain split_k q=1x1x1x8 page_table=99999x99999", "elements"),
+        pytest.param(f"explain split_k q=1x{'9' * 5000}", "a shape such as", id="5000 digits"),
+        pytest.param(f"explain split_k scale={10**400}", "error", id="beyond floats"),
+        ("show split_k q=1x1x1x8 k=1x1x2000000000x8 -o picture.png", "can be drawn"),
+        ("show floyd q=2000000000x1x4x4x8 -o picture.png", "a smaller batch"),
+        (f"check --random {10**30}", "--random"),
         ("check --backend trition", "Did you mean 'triton'"),
         ("check --device tpu", "`device` is 'tpu'"),
         ("check --workers 0", "--workers"),
@@ -139,6 +156,37 @@ def test_check_tells_the_five_statuses_apart(run, tmp_path):
 def test_show_writes_a_picture(run, tmp_path, op):
     assert run(f"show {op} -o picture.png")[0] == 0
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
+
+
+CHECK = "check --op split_k --device cpu --quick --backend reference"
+
+
+@pytest.mark.parametrize(
+    "line", ["show floyd -o old.png", f"{CHECK} --json old.png", f"{CHECK} --markdown old.png"]
+)
+def test_a_write_that_fails_leaves_the_old_file(run, tmp_path, monkeypatch, line):
+    def fill_the_disk(path, *args, **options):
+        Path(path).write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    (tmp_path / "old.png").write_bytes(b"old")
+    monkeypatch.setattr(Path, "write_text", fill_the_disk)
+    monkeypatch.setattr(_picture.Figure, "savefig", lambda _, path, dpi: fill_the_disk(path))
+    assert run(line)[0] == 2
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"old.png": b"old"}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="links, modes and named pipes")
+def test_writing_keeps_links_modes_and_pipes(run, tmp_path):
+    real, link, pipe = (tmp_path / name for name in ("real", "link", "pipe"))
+    real.touch(0o600)
+    link.symlink_to(real)
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        assert run(f"{CHECK} --json link --markdown pipe")[0] == 0
+        assert "split_k" in reader.read()
+    assert (link.is_symlink(), real.stat().st_mode & 0o777) == (True, 0o600)
+    assert json.loads(real.read_text())["cells"]
 
 
 def panels(op, line):
