@@ -50,9 +50,11 @@ def _torch_npu() -> ModuleType:
     try:
         version = importlib.metadata.version("torch-npu")
     except importlib.metadata.PackageNotFoundError:
+        release = Version(torch.__version__).base_version
         raise BackendUnavailable(
             "torch_npu is not installed",
-            "On a machine with an Ascend NPU and the CANN toolkit, install attn-dispatch[ascend].",
+            "On a machine with an Ascend NPU and the CANN toolkit, install attn-dispatch[ascend], "
+            f"then: pip install --no-deps 'torch-npu=={release}.*'",
         ) from None
     # Its native library is built for one torch, so a mismatch is caught before loading it.
     _check_pairing(version)
