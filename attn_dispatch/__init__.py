@@ -1,7 +1,12 @@
 """Structured attention on the best kernel that the machine has."""
 
+from typing import Any
+
+import torch
+
 from attn_dispatch._contract.device import Device
 from attn_dispatch._contract.errors import BackendWarning, InvalidInputError, NoBackendError
+from attn_dispatch._runtime import sharded as _sharded
 from attn_dispatch._runtime.dispatch import backward, call, explain
 from attn_dispatch._runtime.functions import (
     block_sparse,
@@ -38,3 +43,17 @@ __all__ = [
     "split_k",
     "use_backend",
 ]
+
+
+def _call_sharded(op: str, args: Any, kwargs: Any, backend: Any) -> Any:
+    # Imported only now, because DTensor is slow to import, and `_compiled` imports Dynamo.
+    if torch.compiler.is_dynamo_compiling():
+        from attn_dispatch.distributed._compiled import call_outside_graph
+
+        return call_outside_graph(op, *args, backend=backend, **kwargs)
+    from attn_dispatch.distributed._dtensor import call_sharded
+
+    return call_sharded(op, args, kwargs, backend)
+
+
+_sharded.call = _call_sharded

@@ -19,12 +19,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def fresh_warnings():
     """Forget which causes were warned of, and the choices that were made in silence."""
-    from attn_dispatch._select import registry, selector
+    from attn_dispatch._select import notices, registry
 
-    selector._warned.clear()
-    registry.plans.clear()
+    notices._warned.clear()
+    notices._logged.clear()
+    registry.changed()
     yield
-    registry.plans.clear()
+    registry.changed()
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,7 @@ import attn_dispatch_reference
 from attn_dispatch._select import registry
 from attn_dispatch.plugin import Backend, hookimpl
 from attn_dispatch.testing import Maker, plugged_in
+from attn_dispatch.testing.cases import cases_of
 
 OPS = ("floyd", "block_sparse", "sliding_tile", "sliding_chunk_2d", "split_k")
 REFERENCE = {
@@ -23,7 +24,7 @@ REFERENCE = {
 def sample(op, case="plain", dtype=torch.float32, grad=False, device="cpu"):
     """The arguments of one of the op's conformance cases."""
     spec = registry.op_spec(op)
-    call = dict(next(c for c in spec.cases() if c.name == case).build(Maker(dtype, device)))
+    call = dict(next(c for c in cases_of(spec) if c.name == case).build(Maker(dtype, device)))
     for name in spec.names("value", "bias") if grad else ():
         if name in call:
             call[name] = call[name].detach().requires_grad_()

@@ -1,14 +1,17 @@
 """Argument checks that several ops share."""
 
 import difflib
-import math
 import numbers
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from attn_dispatch._contract.errors import InvalidInputError
+
+LARGEST_INTEGER = 2**31 - 1
+"""No kernel sees a larger integer option."""
 
 
 def wrong(name: str, came: str, expected: str, fix: str = "") -> InvalidInputError:
@@ -45,13 +48,27 @@ def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def integer(name: str, value: Any, least: int) -> int:
+def made_of(value: object, allowed: Callable[[object], bool]) -> bool:
+    """Whether a value is allowed, or is nested lists and tuples of allowed ones."""
+    if isinstance(value, list | tuple):
+        return all(made_of(part, allowed) for part in value)
+    return allowed(value)
+
+
+def _bounded(name: str, value: Any, saturates: bool) -> int:
+    if value > LARGEST_INTEGER and not saturates:
+        raise wrong(name, f"has the value {shown(value)}", f"at most {LARGEST_INTEGER}")
+    return min(int(value), LARGEST_INTEGER)
+
+
+def integer(name: str, value: Any, least: int, *, saturates: bool = False) -> int:
+    """`saturates` is for an option whose values past the size of the data all mean the same."""
     if not is_integer(value) or value < least:
         raise wrong(name, f"is {shown(value)}", f"an integer of at least {least}")
-    return int(value)
+    return _bounded(name, value, saturates)
 
 
-def sizes(name: str, value: Any, count: int) -> tuple[int, ...]:
+def sizes(name: str, value: Any, count: int, *, saturates: bool = False) -> tuple[int, ...]:
     if not (
         isinstance(value, tuple | list)
         and len(value) == count
@@ -59,11 +76,12 @@ def sizes(name: str, value: Any, count: int) -> tuple[int, ...]:
     ):
         fix = "Pass `.tolist()`." if hasattr(value, "tolist") else ""
         raise wrong(name, f"is {shown(value)}", f"{count} positive integers", fix)
-    return tuple(int(size) for size in value)
+    return tuple(_bounded(name, size, saturates) for size in value)
 
 
 def number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not real or not abs(value) <= sys.float_info.max:
         raise wrong(name, f"is {shown(value)}", "a finite Python number")
     return float(value)
 

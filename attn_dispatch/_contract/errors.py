@@ -22,5 +22,10 @@ class BackendUnavailable(Exception):
         self.fix = fix
 
 
+def is_fault(error: BaseException) -> bool:
+    """Whether an error from a plugin's code is the plugin's own: even `sys.exit()`, not Ctrl-C."""
+    return not isinstance(error, KeyboardInterrupt)
+
+
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"

@@ -1,5 +1,6 @@
 """The records that a plugin hands over, and those that its kernels receive."""
 
+import collections
 import functools
 import importlib
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
@@ -46,7 +47,7 @@ class Problem:
     args: Any
     """The op's Args, holding meta tensors with the real shapes and strides."""
     options: frozenset[str] = frozenset()
-    """The optional arguments that differ from their defaults, `scale` aside."""
+    """The optional arguments that differ from their defaults, `scale` aside, and its traits."""
     gradients: frozenset[str] = frozenset()
     """The arguments whose gradients are wanted; empty for inference."""
     deterministic: bool = False
@@ -69,6 +70,14 @@ class Target:
             raise TypeError(
                 f"architectures is a string; expected a set: {{{self.architectures!r}}}"
             )
+        names = self.architectures
+        if not isinstance(names, Container | None) or (
+            isinstance(names, Iterable) and not all(isinstance(name, str) for name in names)
+        ):
+            raise TypeError(f"architectures is {names!r}; expected names, such as {{'sm_90'}}")
+        for name, word in (("type", self.type), ("vendor", self.vendor)):
+            if not isinstance(word, str | None):
+                raise TypeError(f"{name} is {word!r}; expected a string or None")
 
     def matches(self, device: Device) -> bool:
         return (
@@ -104,9 +113,9 @@ class Kernel:
     dtypes: Collection[torch.dtype]
     head_sizes: Container[int] | None = None
     options: Collection[str] = ()
-    """Every optional argument that it honours, and "grad:NAME" for each bias that a backward
-    differentiates. "return_lse" says that a forward writes the LSE, or that a backward takes its
-    gradient."""
+    """Every optional argument and trait that it honours, and "grad:NAME" for each bias that a
+    backward differentiates. "return_lse" says that a forward writes the LSE, or that a backward
+    takes its gradient."""
     deterministic: bool = False
     requires: Mapping[str, str] = field(default_factory=dict)
     """Version specifiers by package name."""
@@ -116,8 +125,14 @@ class Kernel:
     """Tells apart a backend's kernels for one op and direction."""
     check: Callable[[Problem], Iterable[str]] | None = None
     """Yields a reason for each further limit that the problem breaks."""
+    capturable: bool | None = None
+    """Whether it can be replayed from a CUDA graph: it reads no device data on the host. Unless
+    this is True, compiled code keeps it out of graphs. If it is False, a capture by hand raises."""
 
     def __post_init__(self) -> None:
+        for name, word in (("op", self.op), ("name", self.name)):
+            if not isinstance(word, str):
+                raise TypeError(f"{name} is {word!r}; expected a string")
         if self.direction not in ("forward", "backward"):
             raise ValueError(f"direction is {self.direction!r}; expected 'forward' or 'backward'")
         if not callable(self.run):
@@ -128,8 +143,29 @@ class Kernel:
             raise TypeError(f"dtypes is {self.dtypes!r}; expected ones such as torch.float16")
         if isinstance(self.options, str):
             raise TypeError(f"options is a string; expected names, such as {{{self.options!r}}}")
+        if not isinstance(self.options, Iterable) or not all(
+            isinstance(o, str) for o in self.options
+        ):
+            raise TypeError(f"options is {self.options!r}; expected a set of names")
         if isinstance(self.targets, Target) or not all(isinstance(t, Target) for t in self.targets):
             raise TypeError(f"targets is {self.targets!r}; expected a list of Target records")
+
+
+class KernelId(NamedTuple):
+    """Names one kernel, alike in every process with the same plugins."""
+
+    backend: str
+    op: str
+    direction: Direction
+    variant: str
+    """The kernel's `name`, numbered from the second on where several share one."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.backend} ({self.variant})" if self.variant else self.backend
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.direction} on {self.label}"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -144,6 +180,17 @@ class Backend:
     """Raises `BackendUnavailable` if software is missing. It runs once, when first needed."""
     fallback: bool = False
     """Slow by design: an accelerator call that lands here warns."""
+
+    @functools.cached_property
+    def kernels_by_id(self) -> Mapping[KernelId, Kernel]:
+        found, seen = {}, collections.Counter[KernelId]()
+        for kernel in self.kernels:
+            identity = KernelId(self.name, kernel.op, kernel.direction, kernel.name)
+            seen[identity] += 1
+            if (count := seen[identity]) > 1:
+                identity = identity._replace(variant=f"{kernel.name} #{count}".strip())
+            found[identity] = kernel
+        return found
 
 
 def lazy(path: str) -> Callable[..., Any]:

@@ -2,15 +2,20 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, TypeVar, get_args
 
 from torch import Tensor
 
 from attn_dispatch._contract.case import Case
+from attn_dispatch._contract.kernel import Result
+from attn_dispatch._contract.tensors import accumulation_dtype, dense_strides, with_rank
 
 ArgsT = TypeVar("ArgsT", bound=tuple[Any, ...])
+
+Role = Literal["value", "bias", "mask", "index", "seed"]
+ROLES = get_args(Role)
 
 
 @dataclass(frozen=True)
@@ -25,14 +30,14 @@ class TensorArg:
     """
 
     name: str
-    role: Literal["value", "bias", "mask", "index", "seed"] = "value"
+    role: Role = "value"
     ndim: int = 0
     """Kernels see it with axes of size 1 added in front, up to this rank."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class OpSpec(Generic[ArgsT]):
-    """An op. Its output has the shape and dtype of its first tensor."""
+    """An op. Its output has the dtype of its first tensor, and by default its shape."""
 
     name: str
     tensors: tuple[TensorArg, ...]
@@ -41,8 +46,8 @@ class OpSpec(Generic[ArgsT]):
     `InvalidInputError`, and returns a NamedTuple that starts with the fields in `tensors`."""
     dense: Callable[[ArgsT], tuple[Tensor, Tensor]]
     """The plain, differentiable formula in the inputs' dtype: output and LSE."""
-    cases: Callable[[], Iterable[Case]]
-    """What the conformance suite runs."""
+    cases: Callable[[], Iterable[Case]] = tuple
+    """What the conformance suite runs. It has its own for the built-in ops."""
     flops: Callable[[ArgsT], int] | None = None
     """Useful FLOPs of a forward."""
     bytes: Callable[[ArgsT], int] | None = None
@@ -53,6 +58,16 @@ class OpSpec(Generic[ArgsT]):
     """For `show`: which keys the given query rows see, `[B or 1, H or 1, rows, keys]`."""
     row_max: Callable[[ArgsT], Tensor] | None = None
     """The largest score of each row. An op that has it takes `return_stats`."""
+    out_shape: Callable[[Mapping[str, Tensor]], Sequence[int]] | None = None
+    """The output's shape, from the value tensors by name. Their sizes may be symbolic."""
+    is_empty: Callable[[ArgsT], bool] | None = None
+    """Whether no query has a key, judging by shapes. By default, whether a required value tensor
+    has no elements. Such a call gives zeros and runs no kernel."""
+    traits: Mapping[str, Callable[[ArgsT], bool]] = field(default_factory=dict)
+    """Unusual properties of a call that no option shows, judging by shapes and dtypes. A kernel
+    must list a trait among its `options` to get a call that has it."""
+    describe: Callable[[ArgsT], str] | None = None
+    """How the call was understood, for `explain` and the log."""
 
     @functools.cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -62,5 +77,48 @@ class OpSpec(Generic[ArgsT]):
     def positional(self) -> tuple[str, ...]:
         return tuple(p.name for p in self.parameters.values() if p.kind is not p.KEYWORD_ONLY)
 
+    @functools.cached_property
+    def result_flags(self) -> tuple[str, ...]:
+        return ("return_lse", "return_stats") if self.row_max else ("return_lse",)
+
+    def requires(self, name: str) -> bool:
+        return name in self.parameters and self.parameters[name].default is inspect.Parameter.empty
+
     def names(self, *roles: str) -> tuple[str, ...]:
         return tuple(tensor.name for tensor in self.tensors if tensor.role in roles)
+
+    def result_shape(self, named: Mapping[str, Any]) -> tuple[int, ...]:
+        """The output's shape for arguments given by name."""
+        values = {
+            arg.name: with_rank(named[arg.name], arg.ndim)
+            for arg in self.tensors
+            if (arg.role == "value" or arg is self.tensors[0]) and named.get(arg.name) is not None
+        }
+        first = values[self.tensors[0].name]
+        return tuple(first.shape if self.out_shape is None else self.out_shape(values))
+
+    def new_result(self, named: Mapping[str, Any], row_max: bool = False) -> Result:
+        """Uninitialised results for arguments given by name, be they real, meta or fake."""
+        first = with_rank(named[self.tensors[0].name], self.tensors[0].ndim)
+        shape, dtype = self.result_shape(named), accumulation_dtype(first.dtype)
+        statistics = [first.new_empty(shape[:-1], dtype=dtype) for _ in range(1 + row_max)]
+        return Result(first.new_empty_strided(shape, dense_strides(first, shape)), *statistics)
+
+    def needs_no_kernel(self, args: ArgsT) -> bool:
+        named = dict(zip(self.names(*ROLES), args, strict=False))
+        if 0 in self.result_shape(named):
+            return True
+        if self.is_empty is not None:
+            return self.is_empty(args)
+        return any(self.requires(name) and not named[name].numel() for name in self.names("value"))
+
+    def misfit(self, args_type: type) -> str:
+        """What is wrong with the type that `normalize` returns, if anything."""
+        fields, tensors = tuple(getattr(args_type, "_fields", ())), self.names(*ROLES)
+        if fields[: len(tensors)] == tensors and len(fields) > 1:
+            return ""
+        return (
+            f"`normalize` of the op {self.name!r} returns {args_type.__name__}{fields or ''}; "
+            f"expected a NamedTuple of two or more fields that starts with {', '.join(tensors)}, "
+            "in the order of `tensors`"
+        )

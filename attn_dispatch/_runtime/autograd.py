@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 
 from attn_dispatch._contract.kernel import Result
+from attn_dispatch._contract.tensors import with_rank, without_rank
+from attn_dispatch._runtime import pins
+from attn_dispatch._runtime.memory import PLAIN_TYPES, in_memory
+from attn_dispatch._runtime.packing import pack
 from attn_dispatch._runtime.plan import Plan, row_sum
+from attn_dispatch._runtime.torch_private import direct_apply, under_dispatch_mode
+
+_PLAIN_OR_NONE = PLAIN_TYPES | {type(None)}
+_new_tuple = tuple.__new__
 
 
 def outputs(plan: Plan, result: Result) -> Any:
@@ -44,6 +52,9 @@ class Attention(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Plan, Any], *tensors: Tensor | None) -> Any:
         plan = ctx.plan = call[0]
         result = plan.forward(call[1])
+        if plan.copied:  # The torch ops make no such copies, and both ways must save alike.
+            ctx.copies = {name: getattr(call[1], name) for name in plan.copied}
+            tensors = call[1]._replace(**dict.fromkeys(plan.copied))[: len(tensors)]
         ctx.save_for_backward(result.out, result.lse, *tensors)
         if not plan.returns_more:
             return result.out
@@ -56,21 +67,42 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, *others: Tensor | None) -> Any:
         plan: Plan = ctx.plan
-        saved = ctx.saved_tensors
-        call = (
-            plan.args_type._make(saved[2:] + plan.fixed_fields),
-            Result(saved[0], saved[1].contiguous()),
-        )
+        saved = given = ctx.saved_tensors
+        if not _PLAIN_OR_NONE.issuperset(map(type, saved)):  # A hook may give back anything.
+            with torch.no_grad():
+                saved = tuple(None if t is None else in_memory(t, "a saved tensor") for t in saved)
+        args = _new_tuple(plan.args_type, saved[2:] + plan.fixed_fields)
+        if plan.copied:
+            args = args._replace(**ctx.copies)
+        result = _new_tuple(Result, (saved[0], saved[1].contiguous(), None))
         grad_lse = others[0] if plan.returns_lse else None
+        backward = _backward_as_op if under_dispatch_mode() else Plan.backward
         if torch.is_grad_enabled():
             with torch.no_grad():
-                grads = plan.backward(*call, grad_out, grad_lse)
-            tied = refuse_second_derivative(list(grads.values()), (grad_out, grad_lse, *saved[2:]))
+                grads = backward(plan, args, result, grad_out, grad_lse)
+            tied = refuse_second_derivative(list(grads.values()), (grad_out, grad_lse, *given))
             grads = dict(zip(grads, tied, strict=True))
         else:
-            grads = plan.backward(*call, grad_out, grad_lse)
+            grads = backward(plan, args, result, grad_out, grad_lse)
         return None, *map(grads.get, plan.tensor_names)
 
 
-# `Function.apply` first prepares for torch.func, which `call` has ruled out, at thrice the cost.
-attend = super(torch.autograd.Function, Attention).apply
+def _backward_as_op(plan: Plan, args: Any, result: Result, *upstream: Tensor | None) -> Any:
+    """For a dispatch mode that began after the forward, and expects to see every torch op."""
+    named, seed = dict(plan.options), None
+    for arg, tensor in zip(plan.spec.tensors, args, strict=False):
+        if arg.role == "seed":
+            seed = tensor
+        elif tensor is not None:
+            named[arg.name] = without_rank(tensor, plan.ranks.get(arg.name, arg.ndim))
+    packed = pack(plan.spec.name, named, plan.gradients, None)
+    given = [None if grad is None else in_memory(grad, "a gradient") for grad in upstream]
+    ticket = pins.ticket_for(plan.conditions)
+    grads = torch.ops.attn_dispatch.backward(*packed, seed, ticket, *result[:2], *given)
+    return {
+        name: with_rank(grad, getattr(args, name).ndim)
+        for name, grad in zip(plan.gradients, grads, strict=True)
+    }
+
+
+attend = direct_apply(Attention)

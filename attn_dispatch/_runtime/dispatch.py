@@ -1,39 +1,40 @@
 """`call`, `backward` and `explain`."""
 
 import operator
-import sys
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
 from attn_dispatch._contract import checks
 from attn_dispatch._contract.device import KNOWN_DEVICES, Device
 from attn_dispatch._contract.errors import InvalidInputError
-from attn_dispatch._runtime import binding, opaque
+from attn_dispatch._runtime import autocast, binding, sharded, traced
 from attn_dispatch._runtime.autograd import attend, outputs
-from attn_dispatch._runtime.plan import Plan, find_plan, remember
+from attn_dispatch._runtime.cache import Shortcuts
+from attn_dispatch._runtime.memory import holds_its_values
+from attn_dispatch._runtime.plan import Plan
+from attn_dispatch._runtime.planning import find_plan
+from attn_dispatch._runtime.sharded import any_dtensor
+from attn_dispatch._runtime.torch_private import (
+    deterministic,
+    forward_level,
+    transforming,
+    under_dispatch_mode,
+)
+from attn_dispatch._runtime.validation import describe_call
 from attn_dispatch._select import override, registry, selector
 from attn_dispatch._select.override import BackendNames, requested
-from attn_dispatch._select.registry import plans
 
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _SCALARS = {type(None), bool, int, float, str}
-_PLANS_PER_KEY = 4
 _grad_enabled = torch.is_grad_enabled
-_deterministic = torch._C._get_deterministic_algorithms
 _compiling = torch.compiler.is_dynamo_compiling
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_transforming = torch._C._are_functorch_transforms_active
 
-
-def _any_dtensor(values: Iterable[Any]) -> bool:
-    subclassed = [v for v in values if isinstance(v, Tensor) and type(v) not in _PLAIN_TENSORS]
-    module = sys.modules.get("torch.distributed.tensor") if subclassed else None
-    return module is not None and any(isinstance(t, module.DTensor) for t in subclassed)
+shortcuts: Shortcuts[tuple[Plan, bool]] = Shortcuts()
+"""Each is a plan, and whether autocast is on."""
+_recent = shortcuts.recent.get
 
 
 def call(op: str, /, *args: Any, backend: BackendNames | None = None, **kwargs: Any) -> Any:
@@ -47,22 +48,14 @@ def call(op: str, /, *args: Any, backend: BackendNames | None = None, **kwargs: 
         NoBackendError: no allowed backend can serve it.
     """
     if _compiling():
-        if _any_dtensor((*args, *kwargs.values())):
-            from attn_dispatch.distributed._compiled import call_outside_graph
-
-            return call_outside_graph(op, *args, backend=backend, **kwargs)
-        return opaque.call(op, args, kwargs, backend)
+        if any_dtensor((*args, *kwargs.values())):
+            return sharded.call(op, args, kwargs, backend)
+        return traced.call(op, args, kwargs, backend)
     # Modes and transforms expect to see every torch op, which a kernel called directly is not.
-    if (
-        _dispatch_modes()
-        or _transforming()
-        or forward_ad._current_level >= 0
-        or type(op) is not str
-    ):
+    if under_dispatch_mode() or transforming() or forward_level() >= 0 or type(op) is not str:
         return _new_call(None, op, args, kwargs, backend)
-    # The short way: a rough key finds a few recent plans, and their guards tell which one fits.
     values = (*args, *kwargs.values())
-    rough: list[Any] = [op, requested(backend), _grad_enabled(), _deterministic(), *kwargs]
+    rough: list[Any] = [op, requested(backend), _grad_enabled(), deterministic(), *kwargs]
     tensors = []
     for value in values:
         if isinstance(value, Tensor):
@@ -73,7 +66,7 @@ def call(op: str, /, *args: Any, backend: BackendNames | None = None, **kwargs: 
         else:
             rough.append(repr(value))
     key = tuple(rough)
-    for fits, plan, under_autocast in plans.get(key, ()):
+    for fits, (plan, under_autocast) in _recent(key) or shortcuts.get(key) or ():
         if fits(*tensors) and not (under_autocast and plan.needs_cast()):
             return _run(plan, values)
     return _new_call(key, op, args, kwargs, backend)
@@ -92,45 +85,33 @@ def _new_call(
 ) -> Any:
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     _refuse_transforms(tensors)
-    if _any_dtensor(tensors):
-        from attn_dispatch.distributed._dtensor import call_sharded
-
-        return call_sharded(op, args, kwargs, backend)
-    spec = registry.op_spec(op)
-    named = binding.bind(spec, args, kwargs)
-    if key is None or torch.jit.is_tracing() or any(type(t) not in _PLAIN_TENSORS for t in tensors):
-        return opaque.call(op, args, kwargs, backend)
-    cast = binding.autocast(spec.names("value"), named)
-    gradients = binding.wanted_gradients(spec.names("value", "bias"), cast)
+    if any_dtensor(tensors):
+        return sharded.call(op, args, kwargs, backend)
+    if key is None or torch.jit.is_tracing() or any(map(_needs_dispatcher, tensors)):
+        return traced.call(op, args, kwargs, backend)
+    prepared = spec, named, _ = binding.prepare(op, args, kwargs)
+    values = tuple(named.values())
     with registry.lock:
-        plan = find_plan(op, cast, requested(backend), gradients, _deterministic())
+        plan = find_plan(prepared, override.conditions(backend))
         # Lists of lengths change with every call, and would flood the cache.
         listed = any(isinstance(named.get(name), list | tuple) for name in spec.names("index"))
-        if not listed and all(cast[name] is value for name, value in named.items()):
-            under_autocast = binding.autocast_dtype(cast[spec.tensors[0].name]) is not None
-            entry = (_guard(tensors), plan, under_autocast)
-            remember(key, (entry, *plans.get(key, ()))[:_PLANS_PER_KEY])
-    return _run(plan, tuple(cast.values()))
+        if not listed and all(map(operator.is_, values, (*args, *kwargs.values()))):
+            under_autocast = autocast.target_dtype(named[spec.tensors[0].name]) is not None
+            shortcuts.add(key, tensors, (plan, under_autocast))
+    return _run(plan, values)
 
 
-def _guard(tensors: list[Tensor]) -> Callable[..., bool]:
-    """A check, in C++, that other tensors match these.
-
-    It covers type, dtype, device, sizes, strides, requires_grad and the dispatch keys, which say
-    whether autocast is on.
-    """
-    if len(set(map(id, tensors))) == len(tensors):
-        return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    singles = [_guard([tensor]) for tensor in tensors]  # One guard refuses a repeated tensor.
-    return lambda *others: all(map(operator.call, singles, others))
+def _needs_dispatcher(tensor: Tensor) -> bool:
+    """Whether torch must resolve it first. Validation refuses sparse and nested tensors."""
+    return not (holds_its_values(tensor) or tensor.layout != torch.strided or tensor.is_nested)
 
 
 def _refuse_transforms(tensors: list[Tensor]) -> None:
-    if _transforming() or (
-        forward_ad._current_level >= 0
+    if transforming() or (
+        forward_level() >= 0
         and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
     ):
-        raise NotImplementedError(opaque.NO_TRANSFORMS)
+        raise NotImplementedError(traced.NO_TRANSFORMS)
 
 
 def backward(
@@ -158,13 +139,13 @@ def backward(
     ):
         if not isinstance(tensor, Tensor) and (tensor is not None or name != "grad_lse"):
             raise checks.wrong(name, f"is of type {type(tensor).__name__}", "a tensor")
-    if _any_dtensor((grad_out, out, lse, grad_lse, *args, *kwargs.values())):
+    if any_dtensor((grad_out, out, lse, grad_lse, *args, *kwargs.values())):
         raise NotImplementedError("`backward` takes no DTensors. Use `call` and autograd.")
     if kwargs.get("dropout_p"):
         fix = "Only autograd keeps the forward's dropout pattern."
         raise checks.wrong("dropout_p", f"is {kwargs['dropout_p']}", "0 in `backward`", fix)
     options = {n: v for n, v in kwargs.items() if n not in ("return_lse", "return_stats")}
-    return opaque.backward(op, args, options, backend, (out, lse, grad_out, grad_lse))
+    return traced.backward(op, args, options, backend, (out, lse, grad_out, grad_lse))
 
 
 def explain(
@@ -181,7 +162,7 @@ def explain(
     may then be meta tensors. For a device that this machine lacks, every backend's software is
     taken to be installed.
     """
-    if _any_dtensor((*args, *kwargs.values())):
+    if any_dtensor((*args, *kwargs.values())):
         raise NotImplementedError(
             "`explain` takes no DTensors, since each rank chooses for its own part of the work. "
             "Pass tensors of that part's shapes."
@@ -190,9 +171,7 @@ def explain(
         device = KNOWN_DEVICES[checks.one_of("device", device.lower(), tuple(KNOWN_DEVICES))]
     elif device is not None and not isinstance(device, Device):
         raise InvalidInputError(f"`device` is {device!r}; expected a Device record or a name.")
-    spec = registry.op_spec(op)
-    named = binding.autocast(spec.names("value"), binding.bind(spec, args, kwargs))
-    gradients = binding.wanted_gradients(spec.names("value", "bias"), named)
-    problem = binding.describe_call(spec, named, gradients, _deterministic(), device)
+    conditions = override.conditions(backend)
+    problem = describe_call(binding.prepare(op, args, kwargs), conditions.deterministic, device)
     elsewhere = device is not None and device not in registry.devices_of(device.type)
-    return selector.choose(problem, override.parse(requested(backend)), elsewhere=elsewhere)
+    return selector.choose(problem, conditions, elsewhere=elsewhere)

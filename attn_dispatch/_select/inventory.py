@@ -6,6 +6,7 @@ from attn_dispatch._contract.device import Device
 from attn_dispatch._contract.errors import BackendUnavailable
 from attn_dispatch._contract.kernel import Backend
 from attn_dispatch._select import registry
+from attn_dispatch._select.loading import Plugin
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ def devices() -> list[Device]:
     return [*(d for d in registry.pretended.values() if d not in found), *found]
 
 
-def _missing_hardware(backend: Backend, plugin: registry.Plugin) -> BackendUnavailable | None:
+def _missing_hardware(backend: Backend, plugin: Plugin) -> BackendUnavailable | None:
     targets = [target for kernel in backend.kernels for target in kernel.targets]
     if any(target.matches(device) for device in devices() for target in targets):
         return None

@@ -2,8 +2,11 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
 
 from attn_dispatch._contract.checks import shown, suggestion
 from attn_dispatch._contract.errors import InvalidInputError
@@ -14,14 +17,42 @@ Request = str | tuple[str, ...] | None
 
 _override: ContextVar[Request] = ContextVar("attn_dispatch_backend", default=None)
 
-# os.environ.get raises and catches for an unset variable, a tenth of a call's whole cost.
-_environment = os.environ._data  # type: ignore[attr-defined]
-_BACKEND = os.environ.encodekey("ATTN_DISPATCH_BACKEND")
-_CHECK = os.environ.encodekey("ATTN_DISPATCH_CHECK")
+
+def _variable(name: str) -> Callable[[], Any]:
+    """A reader of an environment variable, which gives bytes, a string or None."""
+    original: Any = os.environ
+    if not hasattr(original, "_data"):
+        return lambda: os.environ.get(name)
+    # os.environ.get raises and catches for an unset variable, a tenth of a call's whole cost.
+    key, data = original.encodekey(name), original._data
+    return lambda: data.get(key) if os.environ is original else os.environ.get(name)
+
+
+_backend_variable = _variable("ATTN_DISPATCH_BACKEND")
+_check_variable = _variable("ATTN_DISPATCH_CHECK")
+
+
+class Conditions(NamedTuple):
+    """All that a choice depends on besides the problem. Equal ones give the same kernels."""
+
+    request: Request
+    deterministic: bool
+    catalog: registry.Catalog
+
+
+def narrowed(ambient: Conditions, backend: object) -> Conditions:
+    """The conditions for a call with this `backend` argument, made under `ambient`."""
+    return ambient if backend is None else ambient._replace(request=requested(backend))
+
+
+def conditions(backend: object = None) -> Conditions:
+    """Those in force, for a call with this `backend` argument."""
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return Conditions(requested(backend), deterministic, registry.catalog())
 
 
 def checks_device_values() -> bool:
-    value = _environment.get(_CHECK)
+    value = _check_variable()
     return bool(value) and os.fsdecode(value).strip().lower() not in ("", "0", "false", "off", "no")
 
 
@@ -31,7 +62,7 @@ def requested(backend: object) -> Request:
         override = _override.get()
         if override is not None:
             return override
-        value = _environment.get(_BACKEND)
+        value = _backend_variable()
         return (os.fsdecode(value).strip() or None) if value else None
     if isinstance(backend, str):
         return backend
@@ -40,14 +71,15 @@ def requested(backend: object) -> Request:
     raise InvalidInputError(f"`backend` is {shown(backend)}; expected a name or a list of names.")
 
 
-def parse(request: Request) -> tuple[str, ...] | None:
+def parse(request: Request, catalog: registry.Catalog | None = None) -> tuple[str, ...] | None:
     """The allowed names in order of preference, or None for the automatic choice."""
     if request is None:
         return None
     text = request if isinstance(request, str) else ",".join(request)
     names = tuple(dict.fromkeys(filter(None, "".join(text.lower().split()).split(","))))
-    set_aside = (plugin.name for plugin in registry.plugins() if plugin.failure)
-    known = list(dict.fromkeys([*registry.backends(), *set_aside]))
+    catalog = catalog or registry.catalog()
+    set_aside = (plugin.name for plugin in catalog.plugins if plugin.failure)
+    known = list(dict.fromkeys([*catalog.backends(), *set_aside]))
     for name in names or ("",):
         if name not in known:
             raise InvalidInputError(

@@ -3,10 +3,8 @@
 import functools
 import importlib
 import importlib.metadata
-import inspect
 import operator
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from packaging.specifiers import SpecifierSet
@@ -14,12 +12,13 @@ from packaging.version import Version
 
 from attn_dispatch._contract.errors import (
     BackendUnavailable,
-    BackendWarning,
     NoBackendError,
     describe,
+    is_fault,
 )
-from attn_dispatch._contract.kernel import Backend, Direction, Kernel, Problem
+from attn_dispatch._contract.kernel import Backend, Direction, Kernel, KernelId, Problem
 from attn_dispatch._select import registry
+from attn_dispatch._select.override import Conditions, parse
 
 
 @dataclass(frozen=True)
@@ -38,11 +37,11 @@ class Verdict:
     """Made for the problem's device, whatever else stands in its way."""
     broken: bool = False
     """It could have served, but its plugin or software does not work."""
+    identity: KernelId | None = None
 
     @property
     def label(self) -> str:
-        variant = f" ({self.kernel.name})" if self.kernel and self.kernel.name else ""
-        return self.backend + variant
+        return self.identity.label if self.identity else self.backend
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,8 @@ class Choice:
     verdicts: tuple[Verdict, ...]
     forward: Verdict | None
     backward: Verdict | None
+    remark: str = ""
+    """How the op understood the call."""
 
     @property
     def backend(self) -> str | None:
@@ -64,21 +65,30 @@ class Choice:
         """The backward's backend; None also when no gradient is wanted."""
         return self.backward.backend if self.backward else None
 
+    @property
+    def capturable(self) -> bool:
+        """Whether every chosen kernel says that it can be replayed from a CUDA graph."""
+        return all(v.kernel.capturable for v in (self.forward, self.backward) if v and v.kernel)
+
     def outcome(self, verdict: Verdict) -> str:
         if verdict is self.forward or verdict is self.backward:
             return "chosen"
         return "declined: " + "; ".join(verdict.reasons) if verdict.reasons else "eligible"
 
-    def __str__(self) -> str:
+    @property
+    def summary(self) -> str:
         problem = self.problem
         facts = [
             str(problem.dtype),
             f"shape {list(problem.args[0].shape)}",
             *sorted(problem.options),
         ]
-        lines = [f"{problem.op} on {problem.device}: {', '.join(facts)}"]
-        lines += [f"  {v.direction} {v.label}: {self.outcome(v)}" for v in self.verdicts]
-        return "\n".join(lines)
+        remark = f"; {self.remark}" if self.remark else ""
+        return f"{problem.op} on {problem.device}: {', '.join(facts)}{remark}"
+
+    def __str__(self) -> str:
+        lines = [f"  {v.direction} {v.label}: {self.outcome(v)}" for v in self.verdicts]
+        return "\n".join([self.summary, *lines])
 
 
 @functools.cache
@@ -135,9 +145,10 @@ def _unavailable(failure: BackendUnavailable) -> tuple[str, ...]:
 
 
 def _judge(
-    backend: Backend, kernel: Kernel, problem: Problem, forced: bool, elsewhere: bool
+    backend: Backend, identity: KernelId, problem: Problem, forced: bool, elsewhere: bool
 ) -> Verdict:
-    verdict = Verdict(backend.name, kernel.direction, kernel=kernel)
+    kernel = backend.kernels_by_id[identity]
+    verdict = Verdict(backend.name, kernel.direction, kernel=kernel, identity=identity)
     targets = [target for target in kernel.targets if target.matches(problem.device)]
     if not targets:
         wanted = " or ".join(str(target) for target in kernel.targets if not target.emulated)
@@ -154,23 +165,30 @@ def _judge(
         # A plugin's own check may rely on its declared limits, so it runs only within them.
         if not reasons and kernel.check is not None:
             objections = kernel.check(problem)
-            reasons = (objections,) if isinstance(objections, str) else tuple(objections)
+            reasons = (objections,) if isinstance(objections, str) else tuple(map(str, objections))
         if reasons:
             return replace(verdict, reasons=reasons)
         rank = kernel.rank(problem) if callable(kernel.rank) else kernel.rank
         return replace(verdict, rank=operator.index(rank))
-    except Exception as error:
+    except BaseException as error:
+        if not is_fault(error):
+            raise
         return replace(verdict, reasons=(f"its limits are faulty: {describe(error)}",), broken=True)
 
 
 def _verdicts(
-    problem: Problem, direction: Direction, allowed: Sequence[str] | None, elsewhere: bool
+    problem: Problem, direction: Direction, conditions: Conditions, elsewhere: bool
 ) -> list[Verdict]:
     """Every verdict for one direction, the most preferred first."""
     verdicts = []
-    backends = registry.backends()
-    for name, backend in backends.items():
-        kernels = [k for k in backend.kernels if (k.op, k.direction) == (problem.op, direction)]
+    catalog, allowed = conditions.catalog, parse(conditions.request, conditions.catalog)
+    for name, backend in catalog.backends().items():
+        kernels = [
+            kernel
+            for kernel in backend.kernels_by_id
+            if (kernel.op, kernel.direction) == (problem.op, direction)
+            and kernel not in catalog.withheld
+        ]
         if allowed is not None and name not in allowed:
             verdicts.append(Verdict(name, direction, (f"only {','.join(allowed)} is allowed",)))
         elif not kernels:
@@ -179,7 +197,7 @@ def _verdicts(
             verdicts += [
                 _judge(backend, k, problem, allowed is not None, elsewhere) for k in kernels
             ]
-    for plugin in registry.plugins():
+    for plugin in catalog.plugins:
         if plugin.failure and (allowed is None or plugin.name in allowed):
             reasons = _unavailable(plugin.failure)
             verdicts.append(Verdict(plugin.name, direction, reasons, broken=True))
@@ -197,14 +215,14 @@ def _pairs(forward: Verdict | None, backward: Verdict) -> bool:
 
 def choose(
     problem: Problem,
-    allowed: Sequence[str] | None,
+    conditions: Conditions,
     *,
     backward_only: bool = False,
     elsewhere: bool = False,
 ) -> Choice:
     """`elsewhere` asks about another machine, whose software is taken to be installed."""
-    forwards = [] if backward_only else _verdicts(problem, "forward", allowed, elsewhere)
-    backwards = _verdicts(problem, "backward", allowed, elsewhere) if problem.gradients else []
+    forwards = [] if backward_only else _verdicts(problem, "forward", conditions, elsewhere)
+    backwards = _verdicts(problem, "backward", conditions, elsewhere) if problem.gradients else []
     if problem.gradients:
         unpaired = ("no allowed backward pairs with it",)
         forwards = [
@@ -220,7 +238,9 @@ def choose(
         ]
     backward = next((verdict for verdict in backwards if not verdict.reasons), None)
     served = forward or backward_only
-    return Choice(problem, (*forwards, *backwards), forward, backward if served else None)
+    spec = registry.op_spec(problem.op)
+    remark = spec.describe(problem.args) if spec.describe else ""
+    return Choice(problem, (*forwards, *backwards), forward, backward if served else None, remark)
 
 
 def require(choice: Choice) -> None:
@@ -229,42 +249,3 @@ def require(choice: Choice) -> None:
     if not choice.verdicts:
         raise NoBackendError("no plugin was found. Install the package: `pip install .`")
     raise NoBackendError(f"no allowed backend can serve {choice}")
-
-
-_warned: set[str] = set()
-
-
-def _slow_causes(choice: Choice, allowed: Sequence[str] | None) -> Iterator[str]:
-    problem = choice.problem
-    for verdict in choice.verdicts:
-        if verdict.broken:
-            yield f"the backend {verdict.backend!r} is not used: {verdict.reasons[0]}"
-    for chosen in filter(None, (choice.forward, choice.backward)):
-        asked_for = allowed is not None and allowed[0] == chosen.backend
-        if problem.device.type == "cpu" or asked_for:
-            continue
-        if not registry.backends()[chosen.backend].fallback:
-            continue
-        rivals = [v for v in choice.verdicts if v.direction == chosen.direction and v.reasons]
-        declined = [v for v in rivals if v.suits_device and not v.broken]
-        if declined or not any(v.broken and v.suits_device for v in rivals):
-            why = "; ".join(dict.fromkeys(f"{v.backend} {v.reasons[0]}" for v in declined))
-            yield (
-                f"the {chosen.direction} of {problem.op} on {problem.device} runs on the slow "
-                f"{chosen.backend!r} backend: {why or 'no other backend has a kernel for it there'}"
-            )
-
-
-def _callers_level() -> int:
-    """The stack level, for the function that asks, of the nearest code outside the package."""
-    frame, level = inspect.currentframe(), 0
-    while frame and frame.f_globals.get("__name__", "").split(".")[0] == "attn_dispatch":
-        frame, level = frame.f_back, level + 1
-    return level
-
-
-def warn_if_slow(choice: Choice, allowed: Sequence[str] | None) -> None:
-    for cause in _slow_causes(choice, allowed):
-        if cause not in _warned:
-            _warned.add(cause)
-            warnings.warn(f"attn_dispatch: {cause}", BackendWarning, stacklevel=_callers_level())

@@ -10,8 +10,8 @@ from dataclasses import replace
 import torch
 
 from attn_dispatch._runtime import binding
-from attn_dispatch._runtime import plan as plans
-from attn_dispatch._select import registry
+from attn_dispatch._runtime.planning import find_plan
+from attn_dispatch._select import override
 from attn_dispatch.bench.results import Row
 from attn_dispatch.bench.shapes import Inputs
 from attn_dispatch.bench.timing import Step, collector_paused
@@ -24,11 +24,13 @@ FEWEST_SAMPLES = 15
 
 
 def _kernel_steps(op: str, inputs: Inputs) -> dict[str, Step]:
-    spec = registry.op_spec(op)
-    named = binding.bind(spec, (), inputs)
-    gradients = binding.wanted_gradients(spec.names("value", "bias"), named)
-    plan = plans.find_plan(op, named, None, gradients, False)
-    kernel, problem, args = plan.forward_kernel, plan.problem, plan.args(tuple(named.values()))
+    call = binding.prepare(op, (), inputs)
+    plan = find_plan(call, override.conditions())
+    kernel, problem, args = (
+        plan.forward_step.run,
+        plan.problem,
+        plan.args(tuple(call.named.values())),
+    )
     with torch.no_grad():
         result = plan.forward(args)
     like_out, like_lse = result.out, result.lse

@@ -16,6 +16,7 @@ from attn_dispatch._contract import checks
 from attn_dispatch._contract.errors import InvalidInputError, describe
 from attn_dispatch._contract.spec import OpSpec
 from attn_dispatch.testing import Maker
+from attn_dispatch.testing.cases import cases_of
 
 DTYPES = {
     "fp16": torch.float16,
@@ -149,7 +150,7 @@ def build(spec: OpSpec[Any], words: Sequence[str] | None, dtype: torch.dtype) ->
     first, *others = spec.names("value")
     if first not in named:
         if not (shape := _implied_queries(named)):
-            return {**next(iter(spec.cases())).build(Maker(dtype, "cpu")), **named}
+            return {**next(iter(cases_of(spec))).build(Maker(dtype, "cpu")), **named}
         named[first] = _placeholder(first, shape, dtype)
     for before, name in zip((first, *others), others, strict=False):
         like = named[before]

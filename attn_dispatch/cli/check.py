@@ -35,7 +35,7 @@ def _misspellings(backends: Collection[str]) -> Iterator[str]:
                 yield f"{name} names the unknown op {kernel.op!r}.{suggestion(kernel.op, specs)}"
                 continue
             biases = (f"grad:{bias}" for bias in spec.names("bias"))
-            known = {*spec.parameters, *biases, "return_lse", "return_stats"}
+            known = {*spec.parameters, *spec.traits, *biases, "return_lse", "return_stats"}
             for option in sorted(set(kernel.options) - known):
                 yield f"{name} declares the unknown option {option!r}.{suggestion(option, known)}"
 

@@ -15,9 +15,15 @@ from attn_dispatch._contract.spec import OpSpec
 from attn_dispatch._select import registry
 from attn_dispatch.cli._output import print_table
 from attn_dispatch.testing import Maker
+from attn_dispatch.testing.cases import cases_of
 
 FORMAT_VERSION = 1
-_VARIABLES = ("ATTN_DISPATCH_BACKEND", "ATTN_DISPATCH_CHECK", "TRITON_INTERPRET")
+_VARIABLES = (
+    "ATTN_DISPATCH_BACKEND",
+    "ATTN_DISPATCH_CHECK",
+    "ATTN_DISPATCH_PUBLIC_ONLY",
+    "TRITON_INTERPRET",
+)
 
 
 def versions(*packages: str, **others: str | None) -> dict[str, str]:
@@ -49,7 +55,7 @@ def _route(spec: OpSpec[Any], device: attn_dispatch.Device) -> dict[str, str]:
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     route = {"op": spec.name, "device": str(device), "dtype": str(dtype).removeprefix("torch.")}
     try:
-        call = dict(next(iter(spec.cases())).build(Maker(dtype, "cpu")))
+        call = dict(next(iter(cases_of(spec))).build(Maker(dtype, "cpu")))
         forward = attn_dispatch.explain(spec.name, **call, device=device).backend
         call[spec.tensors[0].name].requires_grad_()
         backward = attn_dispatch.explain(spec.name, **call, device=device).backward_backend

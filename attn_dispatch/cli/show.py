@@ -9,7 +9,7 @@ import typer
 
 from attn_dispatch._contract.errors import InvalidInputError
 from attn_dispatch._contract.files import replacing
-from attn_dispatch._runtime.plan import kernel_args
+from attn_dispatch._runtime.arguments import kernel_args
 from attn_dispatch._select import registry
 from attn_dispatch.cli import _arguments
 from attn_dispatch.cli._output import check_picture

@@ -9,9 +9,11 @@ One letter names each axis, counted from the last, since leading axes may be lef
     .  an axis that is never split
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from attn_dispatch._contract.kernel import Problem
 
 # Sharding an axis asks for this split of the work.
 SPLIT_OF = {"b": "b", "h": "h", "g": "h", "s": "s", "t": "t", "p": "p", "i": "i", "j": "i"}
@@ -27,28 +29,46 @@ class OpAxes:
     """The first one that is sharded on a mesh dimension decides what that dimension splits."""
     anchored: tuple[str, ...]
     """Too large to gather without being asked."""
+    options: Collection[str]
+    """The other options and the traits that stay right when the work is split. A call with one
+    that is not listed is refused."""
     gathers_key_heads: bool = True
     """Whether key heads that lie on another rank than their queries are fetched."""
     per_head_options: tuple[str, ...] = ()
 
+    def require(self, problem: Problem) -> None:
+        for name in sorted(problem.options - {*self.tensors, *self.options, "return_lse"}):
+            raise NotImplementedError(
+                f"{problem.op}: a call on DTensors does not support `{name}`. Call it on each "
+                "rank's `.to_local()`."
+            )
 
-def _tiled(per_head_options: tuple[str, ...] = (), **others: str) -> OpAxes:
+
+def _tiled(
+    options: Collection[str], per_head_options: tuple[str, ...] = (), **others: str
+) -> OpAxes:
     tensors = {"q": "bhs.", "k": "bgs.", "v": "bgs.", **others}
-    return OpAxes(tensors, ("q", "k", "v"), per_head_options=per_head_options)
+    return OpAxes(tensors, ("q", "k", "v"), options, per_head_options=per_head_options)
 
 
 def _decoding(cache: str) -> OpAxes:
     rows = {"kv_lens": "b", "kv_starts": "b", "page_table": "b."}
-    return OpAxes({"k": cache, "v": cache, "q": "bh..", **rows}, ("k", "v"), False)
+    return OpAxes(
+        {"k": cache, "v": cache, "q": "bh..", **rows}, ("k", "v"), {"causal", "num_splits"}, False
+    )
 
 
 _PAIRS = {"q": "bhik.", "k_ij": "bhi..", "v_ij": "bhi..", "k_jk": "bhjk.", "v_jk": "bhjk."}
 _PAGED = _decoding("pgt.")
 _OPS = {
-    "floyd": OpAxes({**_PAIRS, "mask": "bhik.", "bias": "bhik."}, tuple(_PAIRS)),
-    "block_sparse": _tiled(block_mask="bh..", kv_block_sizes="b."),
-    "sliding_tile": _tiled(("window",), text_len="b"),
-    "sliding_chunk_2d": _tiled(rel_bias="h..", global_bias="h."),
+    "floyd": OpAxes(
+        {**_PAIRS, "mask": "bhik.", "bias": "bhik."},
+        tuple(_PAIRS),
+        {"softcap", "dropout_p", "return_stats"},
+    ),
+    "block_sparse": _tiled({"block_size"}, block_mask="bh..", kv_block_sizes="b."),
+    "sliding_tile": _tiled({"text_first"}, ("window",), text_len="b"),
+    "sliding_chunk_2d": _tiled({"mode", "num_global"}, rel_bias="h..", global_bias="h."),
     "split_k": _decoding("bgt."),
 }
 

@@ -9,12 +9,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from attn_dispatch._contract.tensors import dense_strides
-from attn_dispatch._runtime import binding
+from attn_dispatch._runtime import autocast, binding, indices
 from attn_dispatch._runtime.dispatch import call
 from attn_dispatch._select import registry
 from attn_dispatch.distributed import _cache, _floyd, _heads
 from attn_dispatch.distributed._agreement import Agreement
 from attn_dispatch.distributed._axes import MERGED
+from attn_dispatch.distributed._edits import watch_edits
 from attn_dispatch.distributed._layout import Layout, find_layout
 from attn_dispatch.distributed._ranges import regular_runs, take
 
@@ -39,7 +40,7 @@ def call_sharded(op: str, args: Sequence[Any], kwargs: Mapping[str, Any], backen
     ulysses = next((_heads.Ulysses(layout, mesh, dim) for dim in layout.dims("s")), None)
     with agreement.sharing_failure():
         pieces = {name: _piece(layout, mesh, name, named[name]) for name in layout.arguments}
-        local = binding.autocast(spec.names("value"), {**named, **pieces})
+        local = autocast.cast(spec.names("value"), {**named, **pieces})
         if ulysses:
             local = ulysses.to_heads(local)
         heads = ulysses.heads if ulysses else layout.share("h")
@@ -51,8 +52,17 @@ def call_sharded(op: str, args: Sequence[Any], kwargs: Mapping[str, Any], backen
     if merged := layout.dims(*MERGED):
         out, lse = _cache.merge_ranks(results[0], results[1], [mesh.get_group(d) for d in merged])
         out = out.to(layout.whole.problem.dtype)
-        results = (out, lse) if layout.whole.returns_lse else (out,)
-    wrapped = tuple(_wrap(layout, mesh, result, named["q"]) for result in results)
+        results = (out, lse) if "return_lse" in layout.whole.problem.options else (out,)
+    wrapped = tuple(_wrap(layout, mesh, result, named) for result in results)
+    if wrapped[0].requires_grad:
+        # What was sent between ranks is a copy, and no edit reaches it.
+        shared = [
+            named[name]
+            for name, argument in layout.arguments.items()
+            if isinstance(named[name], DTensor)
+            and not (argument.gathered or (ulysses and argument.exchanged_on() is not None))
+        ]
+        wrapped = watch_edits(wrapped, shared, results_saved=not (ulysses or merged))
     return wrapped if len(wrapped) > 1 else wrapped[0]
 
 
@@ -61,7 +71,7 @@ def _piece(layout: Layout, mesh: DeviceMesh, name: str, value: Any) -> Any:
     argument = layout.arguments[name]
     literal = not isinstance(value, Tensor)
     if literal:
-        value = binding.host_indices(name, value)
+        value = indices.from_literal(name, value)
     elif value.requires_grad and not isinstance(value, DTensor):
         value = DTensor.from_local(value, mesh, argument.placements)  # Sums its gradient.
     if isinstance(value, DTensor):
@@ -92,14 +102,13 @@ def _attend(
     return tuple(torch.cat(results, 1) for results in zip(*parts, strict=True))
 
 
-def _wrap(layout: Layout, mesh: DeviceMesh, result: Tensor, q: Tensor) -> DTensor:
+def _wrap(layout: Layout, mesh: DeviceMesh, result: Tensor, named: Mapping[str, Any]) -> DTensor:
     """A DTensor with the strides that one device would return.
 
     DTensor decides from those whether a reshape is a view, so the shard must be in their order.
     """
-    shape = q.shape[: result.ndim]
-    like = q if result.ndim == q.ndim else torch.empty(shape, device="meta")
-    strides = dense_strides(like)
+    shape = torch.Size(layout.spec.result_shape(named)[: result.ndim])
+    strides = dense_strides(named["q"], shape)
     order = sorted(range(result.ndim), key=lambda axis: -strides[axis])
     if not result.permute(order).is_contiguous():
         result = result.permute(order).contiguous().movedim(tuple(range(result.ndim)), order)

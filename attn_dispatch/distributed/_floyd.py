@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from attn_dispatch import dropout
-from attn_dispatch._contract.tensors import accumulation_dtype, empty_dense
-from attn_dispatch._runtime import binding, opaque
+from attn_dispatch._contract.tensors import accumulation_dtype
+from attn_dispatch._runtime import binding
 from attn_dispatch._runtime.autograd import refuse_second_derivative
+from attn_dispatch._runtime.packing import pack
 from attn_dispatch._runtime.plan import row_sum
 from attn_dispatch.distributed._exchange import Pieces, exchange
 from attn_dispatch.distributed._layout import Layout
@@ -30,7 +31,7 @@ class _Blocks:
     def __init__(self, layout: Layout, mesh: DeviceMesh, local: Mapping[str, Any], backend: Any):
         self.layout = layout
         self.options = {n: v for n, v in local.items() if n not in layout.arguments}
-        self.options["backend"] = backend
+        self.backend = backend
         self.gradients = binding.wanted_gradients(layout.spec.names("value", "bias"), local)
         self.groups = {
             name: mesh.get_group(dim)
@@ -56,7 +57,7 @@ class _Blocks:
             named[name] = self.cut(name, tensor, columns)
             if name in self.groups:
                 named[name] = exchange(named[name], self.groups[name], *self._pieces(name, columns))
-        return opaque.pack("floyd", named | self.options, self.gradients)
+        return pack("floyd", named | self.options, self.gradients, self.backend)
 
     def scatter(self, name: str, grad: Tensor, columns: range) -> Tensor:
         if name not in self.groups:
@@ -70,11 +71,9 @@ class _BlockwiseFloyd(torch.autograd.Function):
     def forward(
         ctx: Any, blocks: _Blocks, seeds: Tensor | None, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        q = tensors[0]
-        statistics = 2 if blocks.options.get("return_stats") else 1
-        dtype = accumulation_dtype(q.dtype)
-        results = [empty_dense(q)]
-        results += [q.new_empty(q.shape[:-1], dtype=dtype) for _ in range(statistics)]
+        named = dict(zip(blocks.layout.arguments, tensors, strict=True))
+        whole = blocks.layout.spec.new_result(named, bool(blocks.options.get("return_stats")))
+        results = [result for result in whole if result is not None]
         calls: Iterator[tuple[Any, ...]] = (blocks.gather(tensors, c) for c in blocks.columns)
         try:
             for step, columns in enumerate(blocks.columns):

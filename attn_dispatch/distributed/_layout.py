@@ -13,8 +13,9 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from attn_dispatch._contract import checks
 from attn_dispatch._contract.errors import InvalidInputError
 from attn_dispatch._contract.spec import OpSpec
-from attn_dispatch._runtime import binding
-from attn_dispatch._runtime.plan import Plan
+from attn_dispatch._runtime import autocast, binding, indices
+from attn_dispatch._runtime.arguments import Arguments
+from attn_dispatch._runtime.validation import describe_call
 from attn_dispatch.distributed._axes import EXCHANGED, MERGED, SPLIT_OF, axes_of
 from attn_dispatch.distributed._ranges import chunks, contains, key_heads, within
 
@@ -61,7 +62,7 @@ def _stand_ins(spec: OpSpec[Any], named: Mapping[str, Any]) -> dict[str, Any]:
     """The call on one device, after autocast, with tensors that take no memory."""
     dense = {name: value for name, value in named.items() if _is_dense(value)}
     scalars = {n: torch.empty((), dtype=t.dtype, device=t.device) for n, t in dense.items()}
-    scalars = binding.autocast(spec.names("value"), scalars)
+    scalars = autocast.cast(spec.names("value"), scalars)
     return {**named, **{name: scalars[name].expand(t.shape) for name, t in dense.items()}}
 
 
@@ -73,7 +74,9 @@ class Layout:
         self.mesh_shape = tuple(mesh.shape)
         self.coordinate = tuple(mesh.get_coordinate() or ())
         stand_ins = _stand_ins(spec, named)
-        self.whole = Plan(spec, stand_ins, binding.describe_call(spec, stand_ins, (), False))
+        whole = binding.Call(spec, stand_ins)
+        self.whole = Arguments(whole, describe_call(whole))
+        self.op_axes.require(self.whole.problem)
         given = {n: named[n] for n in self.op_axes.tensors if named.get(n) is not None}
         self.extents = {
             letter: size
@@ -139,7 +142,7 @@ class Layout:
         return ""
 
     def _argument(self, name: str, value: Any) -> Argument:
-        shape = (value if isinstance(value, Tensor) else binding.host_indices(name, value)).shape
+        shape = (value if isinstance(value, Tensor) else indices.from_literal(name, value)).shape
         letters = self.op_axes.tensors[name][len(self.op_axes.tensors[name]) - len(shape) :]
         broadcasts = name not in self.spec.names("value")
         axes = "".join(
@@ -231,7 +234,7 @@ class Layout:
                 described[name] = f"({list(value.shape)}, {stand_ins[name].dtype}, {placed}{needs})"
             else:
                 described[name] = repr(value)
-        flags = binding.result_flags(self.spec)
+        flags = self.spec.result_flags
         return described | {flag: repr(flag in problem.options) for flag in flags}
 
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from attn_dispatch._contract import checks
-from attn_dispatch._contract.kernel import lazy
 from attn_dispatch._contract.spec import OpSpec, TensorArg
 from attn_dispatch.ops._formula import masked_attention, qkv_bytes, query_rows
 
@@ -35,7 +34,7 @@ def normalize(
     scale: float | None = None,
 ) -> BlockSparseArgs:
     checks.check_qkv(q, k, v)
-    block_size = checks.integer("block_size", block_size, 1)
+    block_size = checks.integer("block_size", block_size, 1, saturates=True)
     batch, heads = q.shape[:2]
     blocks = (-(-q.shape[2] // block_size), -(-k.shape[2] // block_size))
     fix = f"It has one entry per block of `block_size` = {block_size} tokens."
@@ -102,7 +101,6 @@ SPEC = OpSpec(
     check_values=check_values,
     dense=dense,
     visible=visible,
-    cases=lazy("attn_dispatch.testing.cases.block_sparse:cases"),
     flops=flops,
     bytes=qkv_bytes,
 )

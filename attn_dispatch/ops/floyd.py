@@ -8,7 +8,6 @@ from torch import Tensor
 
 from attn_dispatch import dropout
 from attn_dispatch._contract import checks
-from attn_dispatch._contract.kernel import lazy
 from attn_dispatch._contract.spec import OpSpec, TensorArg
 from attn_dispatch.ops._formula import softmax
 
@@ -116,7 +115,6 @@ SPEC = OpSpec(
     dense=dense,
     visible=visible,
     row_max=row_max,
-    cases=lazy("attn_dispatch.testing.cases.floyd:cases"),
     flops=lambda args: 8 * math.prod(args.score_shape) * args.q.shape[-1],
     bytes=lambda args: args.q.element_size() * sum(t.numel() for t in (args.q, *args[:5])),
 )

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from attn_dispatch._contract import checks
-from attn_dispatch._contract.kernel import lazy
 from attn_dispatch._contract.spec import OpSpec, TensorArg
 from attn_dispatch.ops._formula import masked_attention, qkv_bytes, query_rows
 
@@ -40,7 +39,10 @@ def normalize(
     scale: float | None = None,
 ) -> SlidingChunk2dArgs:
     checks.check_self_attention(q, k, v)
-    grid, window = checks.sizes("grid", grid, 2), checks.integer("window", window, 1)
+    grid, window = (
+        checks.sizes("grid", grid, 2),
+        checks.integer("window", window, 1, saturates=True),
+    )
     mode = checks.one_of("mode", mode, ("chunk", "exact", "cyclic"))
     num_global = checks.integer("num_global", num_global, 0)
     heads, length = q.shape[1:3]
@@ -139,7 +141,6 @@ SPEC = OpSpec(
     normalize=normalize,
     dense=dense,
     visible=visible,
-    cases=lazy("attn_dispatch.testing.cases.sliding_chunk_2d:cases"),
     flops=flops,
     bytes=qkv_bytes,
 )

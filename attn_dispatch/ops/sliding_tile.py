@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from attn_dispatch._contract import checks
-from attn_dispatch._contract.kernel import lazy
 from attn_dispatch._contract.spec import OpSpec, TensorArg
 from attn_dispatch.ops._formula import masked_attention, qkv_bytes, query_rows
 
@@ -60,7 +59,9 @@ def _windows(window: Any, heads: int, counts: Sequence[int]) -> tuple[tuple[int,
         raise checks.wrong(
             "window", f"has {len(window)} triples", f"one, or one for each of the {heads} heads"
         )
-    triples = [checks.sizes("window", w, 3) for w in (window if per_head else [window])]
+    triples = [
+        checks.sizes("window", w, 3, saturates=True) for w in (window if per_head else [window])
+    ]
     for triple in triples:
         for size, count in zip(triple, counts, strict=True):
             if size < count and size % 2 == 0:
@@ -88,7 +89,7 @@ def normalize(
     scale: float | None = None,
 ) -> SlidingTileArgs:
     checks.check_self_attention(q, k, v)
-    canvas, tile = checks.sizes("canvas", canvas, 3), checks.sizes("tile", tile, 3)
+    canvas, tile = checks.sizes("canvas", canvas, 3), checks.sizes("tile", tile, 3, saturates=True)
     order = checks.one_of("order", order, ("tile", "raster"))
     if q.shape[2] < math.prod(canvas):
         expected = f"at least the {math.prod(canvas)} of `canvas` = {canvas}"
@@ -175,7 +176,6 @@ SPEC = OpSpec(
     check_values=check_values,
     dense=dense,
     visible=visible,
-    cases=lazy("attn_dispatch.testing.cases.sliding_tile:cases"),
     flops=flops,
     bytes=qkv_bytes,
 )

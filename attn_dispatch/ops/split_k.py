@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from attn_dispatch._contract import checks
-from attn_dispatch._contract.kernel import lazy
 from attn_dispatch._contract.spec import OpSpec, TensorArg
 from attn_dispatch.ops._formula import masked_attention, query_rows
 
@@ -61,7 +60,7 @@ def normalize(
     if page_table is not None and (page_table.ndim != 2 or page_table.shape[0] != q.shape[0]):
         raise checks.wrong_shape("page_table", page_table, f"[B,max_pages] with B = {q.shape[0]}")
     if num_splits is not None:
-        num_splits = checks.integer("num_splits", num_splits, 1)
+        num_splits = checks.integer("num_splits", num_splits, 1, saturates=True)
     causal, scale = checks.flag("causal", causal), checks.resolve_scale(scale, q)
     return SplitKArgs(q, k, v, kv_lens, kv_starts, page_table, causal, num_splits, scale)
 
@@ -125,9 +124,9 @@ SPEC = OpSpec(
     ),
     normalize=normalize,
     check_values=check_values,
+    is_empty=lambda args: not (args.capacity and args.k.numel()),
     dense=dense,
     visible=visible,
-    cases=lazy("attn_dispatch.testing.cases.split_k:cases"),
     flops=flops,
     bytes=moved_bytes,
 )

@@ -1,7 +1,6 @@
 """The matrix of op x case x backend x device x dtype x direction, and how a cell is run."""
 
 import concurrent.futures
-import functools
 import itertools
 import multiprocessing
 import warnings
@@ -14,12 +13,12 @@ import torch
 from attn_dispatch._contract import checks
 from attn_dispatch._contract.case import Case, Maker
 from attn_dispatch._contract.errors import BackendWarning, describe
-from attn_dispatch._contract.kernel import Direction, Kernel
-from attn_dispatch._runtime import dispatch
+from attn_dispatch._contract.kernel import Direction, Kernel, KernelId
 from attn_dispatch._select import override, registry
-from attn_dispatch._select.selector import Choice
+from attn_dispatch._select.selector import Choice, Verdict
 from attn_dispatch.testing._random_cases import random_case, random_cases
 from attn_dispatch.testing._verify import Trial
+from attn_dispatch.testing.cases import cases_of
 
 Status = Literal["passed", "interpreted", "declined", "no-hardware", "failed"]
 _DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
@@ -85,7 +84,7 @@ def cells(
         suited = [d for d in devices if any(t.matches(registry.device_record(d)) for t in targets)]
         if targets and not suited:
             found += [Cell(spec.name, "", name, "", "", direction) for direction in _DIRECTIONS]
-        cases = random_cases(spec.name, random) if random else spec.cases()
+        cases = random_cases(spec.name, random) if random else cases_of(spec)
         for place, case in itertools.product(suited, cases):
             if (quick and not case.quick) or (case.large and place.type == "cpu"):
                 continue
@@ -98,47 +97,89 @@ def cells(
     return found
 
 
-def _refusal(choice: Choice, cell: Cell) -> str:
-    own = [v for v in choice.verdicts if (v.backend, v.direction) == (cell.backend, cell.direction)]
+def _refusal(own: Sequence[Verdict]) -> str:
     return "; ".join(min(own, key=lambda verdict: len(verdict.reasons)).reasons)
 
 
-def _run(cell: Cell, case: Case) -> Outcome:
-    train = cell.direction == "backward"
-    trial = Trial(cell.op, case, Maker(getattr(torch, cell.dtype), cell.device), train=train)
-    # A backward needs some forward, which a backend need not have itself.
-    fallbacks = [name for name, backend in registry.backends().items() if backend.fallback]
-    allowed = [cell.backend, *(fallbacks if train else ())]
-    explain = functools.partial(dispatch.explain, cell.op, backend=allowed)
-    choice = explain(**trial.call)
-    verdict = choice.backward if train else choice.forward
-    if verdict is None or verdict.kernel is None or verdict.backend != cell.backend:
-        return Outcome(cell, "declined", _refusal(choice, cell))
+def _failure(error: Exception) -> str:
+    if isinstance(error, AssertionError):
+        return str(error) or "an assertion failed"
+    return describe(error)
+
+
+def _verify(
+    trial: Trial, cell: Cell, choice: Choice, verdict: Verdict, allowed: list[str]
+) -> Status:
+    """Run and judge the kernel of `verdict`, which is the one chosen."""
+    assert verdict.kernel is not None
     calls = [trial.call]
-    if not train and not trial.call.get("return_stats"):
+    if cell.direction == "forward" and not trial.call.get("return_stats"):
         with_lse = {**trial.call, "return_lse": True}
-        if other := explain(**with_lse).forward:
+        if other := trial.explain(allowed, return_lse=True).forward:
             calls = [with_lse] if other.kernel is verdict.kernel else [trial.call, with_lse]
     device = choice.problem.device
     emulated = trial.make.device in registry.pretended or all(
         target.emulated for target in verdict.kernel.targets if target.matches(device)
     )
     chosen = [v.kernel for v in (choice.forward, choice.backward) if v and v.kernel]
-    fast_hardware = not emulated and cell.backend not in fallbacks
+    fast_hardware = not emulated and not registry.backends()[cell.backend].fallback
     for call in calls:
         trial.call = call
         results = trial.run_watched(allowed)
         trial.judge(results)
         if fast_hardware and call is calls[0] and all(kernel.deterministic for kernel in chosen):
             trial.assert_repeats(allowed, results)
-    own_forward = choice.backend == cell.backend
-    if case.replay and fast_hardware and own_forward and device.type == "cuda":
+    # A fast kernel that does not say whether it can be captured is expected to.
+    captures = choice.capturable or (
+        fast_hardware and all(k.capturable is not False for k in chosen)
+    )
+    on_gpu = device.type == "cuda" and not emulated
+    if trial.case.replay and captures and on_gpu and choice.backend == cell.backend:
         trial.assert_replays(allowed)
-    return Outcome(cell, "interpreted" if emulated else "passed")
+    return "interpreted" if emulated else "passed"
+
+
+def _run(cell: Cell, case: Case) -> Outcome:
+    """Run each of the backend's eligible kernels, by withholding those that have had their turn."""
+    train = cell.direction == "backward"
+    # A backward needs some forward, which a backend need not have itself.
+    fallbacks = [name for name, backend in registry.backends().items() if backend.fallback]
+    allowed = [cell.backend, *(fallbacks if train else ())]
+    done: list[KernelId] = []
+    outcome, deterministic = None, False
+    while True:
+        trial = Trial(cell.op, case, Maker(getattr(torch, cell.dtype), cell.device), train=train)
+        trial.deterministic = deterministic
+        with registry.withholding(done):
+            choice = trial.explain(allowed)
+            own = [
+                v
+                for v in choice.verdicts
+                if (v.backend, v.direction) == (cell.backend, cell.direction)
+            ]
+            verdict = choice.backward if train else choice.forward
+            if verdict and verdict.identity and verdict.backend == cell.backend:
+                try:
+                    status = _verify(trial, cell, choice, verdict, allowed)
+                except Exception as error:
+                    which = f"{verdict.label}: " if verdict.identity.variant or done else ""
+                    return Outcome(cell, "failed", which + _failure(error))
+                done.append(verdict.identity)
+                outcome = Outcome(cell, status)
+                if len(own) == 1:
+                    return outcome
+                continue
+        outcome = outcome or Outcome(cell, "declined", _refusal(own))
+        # A kernel's own check may admit it in deterministic mode alone.
+        if deterministic or not any(
+            v.kernel and v.kernel.deterministic and v.kernel.check for v in own
+        ):
+            return outcome
+        deterministic = True
 
 
 def _case_of(cell: Cell) -> Case:
-    for case in registry.op_spec(cell.op).cases():
+    for case in cases_of(registry.op_spec(cell.op)):
         if case.name == cell.case:
             return case
     return random_case(cell.op, int(cell.case.removeprefix("random_")))
@@ -155,10 +196,8 @@ def run_cell(cell: Cell, case: Case | None = None) -> Outcome:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", BackendWarning)
             return _run(cell, case or _case_of(cell))
-    except AssertionError as error:
-        return Outcome(cell, "failed", str(error) or "an assertion failed")
     except Exception as error:
-        return Outcome(cell, "failed", describe(error))
+        return Outcome(cell, "failed", _failure(error))
 
 
 def _run_group(group: Sequence[Cell]) -> list[Outcome]:

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from attn_dispatch._contract.device import Device
-from attn_dispatch._runtime import plan as plans
+from attn_dispatch._runtime import plan
 from attn_dispatch._select import registry
 
 _ALLOCATORS = [
     *((torch, name) for name in ("empty", "empty_like", "empty_strided")),
     *((Tensor, name) for name in ("new_empty", "new_empty_strided")),
-    (plans, "empty_on_current_gpu"),
+    (plan, "empty_on_current_gpu"),
 ]
 
 
@@ -33,12 +33,12 @@ def plugged_in(plugin: object, name: str = "temporary") -> Iterator[None]:
 @contextlib.contextmanager
 def pretend_device(device: Device) -> Iterator[None]:
     """Within the block, selection takes CPU tensors to be on `device`."""
-    registry.plans.clear()
+    registry.changed()
     try:
         with mock.patch.dict(registry.pretended, {torch.device("cpu"): device}):
             yield
     finally:
-        registry.plans.clear()
+        registry.changed()
 
 
 @contextlib.contextmanager

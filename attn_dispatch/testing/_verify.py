@@ -2,19 +2,19 @@
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from attn_dispatch import dropout
 from attn_dispatch._contract.case import Case, Maker
 from attn_dispatch._contract.tensors import accumulation_dtype
-from attn_dispatch._runtime import binding, dispatch
-from attn_dispatch._runtime.plan import kernel_args
+from attn_dispatch._runtime import binding, dispatch, torch_private
+from attn_dispatch._runtime.arguments import kernel_args
 from attn_dispatch._select import registry
+from attn_dispatch._select.selector import Choice
 from attn_dispatch.testing._accuracy import Expected, assert_accurate, assert_zero, largest_logit
 from attn_dispatch.testing._sandbox import poisoned_memory
 
@@ -42,13 +42,30 @@ def dense(op: str, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     return wide_out.to(out.dtype), wide_lse
 
 
-class _WideProducts(TorchDispatchMode):
+def _wide_products() -> contextlib.AbstractContextManager[Any]:
     """16-bit matmuls as a GPU does them: in fp32, rounded once. A CPU's own are very slow."""
+    if torch_private.DispatchMode is None:
+        return contextlib.nullcontext()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.bmm.default:
-            return func(args[0].float(), args[1].float()).to(args[0].dtype)
-        return func(*args, **(kwargs or {}))
+    class WideProducts(torch_private.DispatchMode):
+        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func is torch.ops.aten.bmm.default:
+                return func(args[0].float(), args[1].float()).to(args[0].dtype)
+            return func(*args, **(kwargs or {}))
+
+    return WideProducts()
+
+
+@contextlib.contextmanager
+def _determinism(wanted: bool) -> Iterator[None]:
+    if not wanted or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
@@ -59,6 +76,8 @@ class Trial:
     """A case's data, with what it takes to run it and to judge the results."""
 
     def __init__(self, op: str, case: Case, make: Maker, *, train: bool) -> None:
+        self.deterministic = False
+        """Whether kernels are chosen and run under `torch.use_deterministic_algorithms`."""
         self.spec, self.case, self.make = registry.op_spec(op), case, make
         self.call = dict(case.build(make))
         self.wanted = [
@@ -71,7 +90,7 @@ class Trial:
         self.upstream: list[Tensor] = []
         if train:
             self.call.pop("return_stats", None)
-            shape = self.call[self.spec.tensors[0].name].shape
+            shape = self.spec.result_shape(self.call)
             grad_out = make.randn(*shape)
             self.upstream = [case.grad_out(grad_out) if case.grad_out else grad_out]
             if case.lse_gradient:
@@ -81,8 +100,13 @@ class Trial:
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in self.call.items() if isinstance(value, Tensor)}
 
+    def explain(self, backend: Sequence[str], **changes: Any) -> Choice:
+        with _determinism(self.deterministic):
+            return dispatch.explain(self.spec.name, **self.call | changes, backend=backend)
+
     def run(self, backend: Sequence[str]) -> dict[str, Tensor]:
-        returned = dispatch.call(self.spec.name, **self.call, backend=backend)
+        with _determinism(self.deterministic):
+            returned = dispatch.call(self.spec.name, **self.call, backend=backend)
         outputs = returned if isinstance(returned, tuple) else (returned,)
         names = ("out", "row_max", "row_sum") if len(outputs) == 3 else ("out", "lse")
         results = {name: t.detach() for name, t in zip(names, outputs, strict=False)}
@@ -144,7 +168,7 @@ class Trial:
     def judge(self, results: Mapping[str, Tensor]) -> None:
         exact = self._formula(exact=True)
         narrow_on_cpu = exact["out"].is_cpu and self.make.dtype.itemsize == 2
-        with _WideProducts() if narrow_on_cpu else contextlib.nullcontext():
+        with _wide_products() if narrow_on_cpu else contextlib.nullcontext():
             plain = self._formula(exact=False)
         logit, empty = largest_logit(exact["lse"]), exact["lse"] == -math.inf
         exact["cancelling_out"] = torch.full_like(exact["out"], self.case.cancelling)
@@ -161,7 +185,7 @@ class Trial:
                 name, result, Expected(exact[name], plain[name], cancelling, dtype, logit)
             )
         for name in ("out", f"grad_{self.spec.tensors[0].name}"):
-            if name in results:
+            if name in results and results[name].shape[:-1] == empty.shape:
                 assert_zero(name, results[name], empty, "for a query with no key")
         for name in self.wanted:
             padding = self.call[name].detach().isnan()

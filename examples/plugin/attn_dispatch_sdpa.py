@@ -75,6 +75,7 @@ def attn_dispatch_backends() -> list[Backend]:
         # `page_table` is not listed, so paged calls go elsewhere.
         options={"kv_lens", "kv_starts", "causal", "num_splits", "return_lse"},
         deterministic=True,
+        capturable=True,  # It reads no tensor on the host, so CUDA graphs may hold it.
         requires={"torch": ">=2.11"},
         check=objections,
     )

@@ -30,6 +30,7 @@ def attn_dispatch_backends() -> list[Backend]:
             dtypes=(torch.float16, torch.bfloat16, torch.float32, torch.float64),
             options=options | {"return_lse"},
             deterministic=True,
+            capturable=module != "tiled",  # Its steps are planned on the host.
         )
         for op, (module, options) in _OPS.items()
         for direction in _DIRECTIONS

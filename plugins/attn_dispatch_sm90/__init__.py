@@ -20,6 +20,7 @@ _kernel = functools.partial(
     targets=(Target(type="cuda", vendor="nvidia", architectures=("sm_90",)),),
     dtypes=tuple(calls.DTYPES),
     head_sizes=(64, 128),
+    capturable=True,
 )
 _sliding_tile = functools.partial(
     _kernel,

@@ -49,6 +49,7 @@ def triton_kernel(
         "rank": RANK,
         "targets": targets(),
         "dtypes": DTYPES,
+        "capturable": True,
         "requires": {"triton": TRITON_VERSIONS},
     }
     return Kernel(check=objections, **(shared | fields))

@@ -36,7 +36,7 @@ def fresh_probes():
     def forget():
         registry.missing_software.cache_clear()
         registry.probe_devices.cache_clear()
-        registry.plans.clear()
+        registry.changed()
 
     forget()
     yield

@@ -12,7 +12,7 @@ import torch
 
 import attn_dispatch as ad
 from attn_dispatch._contract.device import KNOWN_DEVICES
-from attn_dispatch._select import selector
+from attn_dispatch._select import notices
 from attn_dispatch.testing import pretend_device
 from attn_dispatch_ascend import runtime
 
@@ -118,7 +118,7 @@ def test_a_failing_driver_is_named(torch_npu, vendor_calls):
 
 
 def test_an_npu_call_with_a_mismatched_torch_npu_warns_and_runs(torch_npu, monkeypatch):
-    monkeypatch.setattr(selector, "_warned", set())
+    monkeypatch.setattr(notices, "_warned", set())
     torch_npu.__version__ = "2.9.0"
     plug_in_devices(torch_npu, 223)
     [device] = npus()

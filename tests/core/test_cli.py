@@ -9,7 +9,7 @@ import torch
 from helpers import OPS, backend, kernel
 
 from attn_dispatch import cli
-from attn_dispatch._runtime import plan as plans
+from attn_dispatch._runtime.arguments import kernel_args
 from attn_dispatch._select import registry
 from attn_dispatch.cli import _arguments, _picture
 from attn_dispatch.plugin import BackendUnavailable, Target
@@ -191,7 +191,7 @@ def test_writing_keeps_links_modes_and_pipes(run, tmp_path):
 
 def panels(op, line):
     spec = registry.op_spec(op)
-    args = plans.kernel_args(op, _arguments.build(spec, line.split(), torch.float32))
+    args = kernel_args(op, _arguments.build(spec, line.split(), torch.float32))
     figure = _picture.draw(op, args, lambda rows: spec.visible(args, rows)[0, 0], None)
     return [torch.tensor(axes.images[0].get_array().tolist()) for axes in figure.axes]
 

@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import attn_dispatch as ad
-from attn_dispatch._runtime import opaque
+from attn_dispatch._runtime.traced import forward_arguments
 from attn_dispatch.testing.cases._common import heads_inside, relaid
 
 CASES = {
@@ -35,7 +35,7 @@ def with_gradients(function, call):
 
 @pytest.mark.parametrize("op", OPS)
 def test_opcheck_on_permuted_inputs(op):
-    arguments = opaque.forward_arguments(op, (), permuted(op) | {"return_lse": True}, None)
+    arguments = forward_arguments(op, (), permuted(op) | {"return_lse": True}, None)
     torch.library.opcheck(torch.ops.attn_dispatch.forward.default, arguments, atol=0, rtol=0)
 
 

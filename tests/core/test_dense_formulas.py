@@ -9,7 +9,7 @@ from helpers import OPS
 
 import attn_dispatch as ad
 from attn_dispatch import dropout
-from attn_dispatch._runtime import plan as plans
+from attn_dispatch._runtime.arguments import kernel_args
 from attn_dispatch._select import registry
 from attn_dispatch.testing import Maker, dense
 from attn_dispatch.testing.cases import floyd, sliding_chunk_2d, sliding_tile, split_k
@@ -48,7 +48,7 @@ def assert_matches_loops(op, call, bias_of, keys=None, cache=None):
         wanted_out, wanted_lse = weighted_mean(terms, q[b, h, i])
         assert torch.allclose(out[b, h, i], wanted_out)
         assert float(lse[b, h, i]) == pytest.approx(wanted_lse)
-    assert registry.op_spec(op).flops(plans.kernel_args(op, call)) == 4 * q.shape[3] * pairs
+    assert registry.op_spec(op).flops(kernel_args(op, call)) == 4 * q.shape[3] * pairs
 
 
 def test_floyd(make):

@@ -136,7 +136,7 @@ def test_an_equal_value_of_another_type_does_not_hit_the_cache():
 def test_typed_function_has_the_signature_of_its_op(op):
     spec = ad._select.registry.op_spec(op)
     typed = inspect.signature(getattr(ad, op)).parameters
-    assert list(typed) == [*spec.parameters, *ad._runtime.binding.result_flags(spec), "backend"]
+    assert list(typed) == [*spec.parameters, *spec.result_flags, "backend"]
     for name, parameter in spec.parameters.items():
         assert (typed[name].kind, typed[name].default) == (parameter.kind, parameter.default)
     call = sample(op)

@@ -50,7 +50,7 @@ def test_a_plugin_that_fails_to_load_stops_nothing_else(
     (info / "METADATA").write_text("Name: a-broken-one\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text("[attn_dispatch]\nbroken = a_broken_one\n")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(registry, "_plugins", [])
+    monkeypatch.setattr(registry, "_catalog", None)
     monkeypatch.setattr(registry, "_discovered", False)
 
     with warnings.catch_warnings(record=True) as caught:

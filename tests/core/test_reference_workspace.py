@@ -5,7 +5,9 @@ import torch
 from helpers import OPS
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import attn_dispatch as ad
+from attn_dispatch._runtime.binding import Call
+from attn_dispatch._runtime.planning import find_plan
+from attn_dispatch._select import override, registry
 from attn_dispatch.testing import Maker, cells, run_cell
 from attn_dispatch.testing.cases import floyd, sliding_chunk_2d, sliding_tile, split_k
 from attn_dispatch_reference import floyd as floyd_kernels
@@ -51,7 +53,7 @@ LARGE = {
 @pytest.mark.parametrize("op", OPS)
 def test_no_tensor_grows_with_the_score_matrix(op):
     call = LARGE[op](Maker(torch.float32, "cpu"))
-    plan = ad._runtime.plan.find_plan(op, call, "reference", ("q",), False)
+    plan = find_plan(Call(registry.op_spec(op), call, ("q",)), override.conditions("reference"))
     args = plan.args(tuple(call.values()))
     with LargestTensor() as largest:
         result = plan.forward(args)

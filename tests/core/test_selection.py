@@ -9,7 +9,7 @@ import torch
 from helpers import backend, kernel, leaves, sample
 
 import attn_dispatch as ad
-from attn_dispatch._runtime import plan as plans
+from attn_dispatch._runtime import cache, dispatch, planning
 from attn_dispatch._select import registry
 from attn_dispatch.plugin import BackendUnavailable, Device, Target
 from attn_dispatch.testing import pretend_device
@@ -199,13 +199,13 @@ def test_a_failing_kernel_raises_and_is_not_retried():
 
 
 def test_the_cache_is_bounded_and_selection_runs_once_per_shape(call, monkeypatch):
-    monkeypatch.setattr(plans, "MAX_PLANS", 4)
+    monkeypatch.setattr(cache, "CAPACITY", 4)
     checked = []
     with backend("counting", kernel(check=lambda problem: checked.append(problem) or ())):
         for scale in range(10):
             ad.floyd(**call, scale=scale)
             ad.floyd(**call, scale=scale)
-        assert (len(checked), len(registry.plans)) == (10, 4)
+        assert (len(checked), len(planning.plans), len(dispatch.shortcuts)) == (10, 4, 4)
 
 
 def messages(*calls, **options):
@@ -313,10 +313,10 @@ def test_calls_that_differ_in_anything_but_data_get_their_own_problem():
 
 def test_a_repeated_tensor_takes_the_short_way_and_new_lists_share_a_plan(monkeypatch):
     q, k, _ = sample("split_k").values()
-    registry.plans.clear()
+    registry.changed()
     for length in range(5):
         ad.split_k(q, k, k, kv_lens=[length, 9])
-    assert len(registry.plans) == 1
+    assert (len(planning.plans), len(dispatch.shortcuts)) == (1, 0)
     wanted = ad.split_k(q, k, k)
     monkeypatch.delattr(ad._runtime.dispatch, "_new_call")
     assert torch.equal(ad.split_k(q, k, k), wanted)

@@ -7,11 +7,12 @@ import torch
 from gpu_calls import KERNELS, gpu_call, out_of_range, step
 
 import attn_dispatch as ad
+from attn_dispatch.testing.cases import cases_of
 
 if __name__ == "__main__":
     count = 0
     for op, backend in KERNELS:
-        cases = [c for c in ad._select.registry.op_spec(op).cases() if torch.float16 in c.dtypes]
+        cases = [c for c in cases_of(ad._select.registry.op_spec(op)) if torch.float16 in c.dtypes]
         calls = [gpu_call(op, backend, c.name) for c in cases if not (c.large or c.forward_only)]
         if op in ("block_sparse", "sliding_tile", "split_k"):
             calls.append(out_of_range(op, gpu_call(op, backend))[0])

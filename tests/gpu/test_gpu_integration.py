@@ -25,7 +25,7 @@ def test_the_automatic_choice_is_a_gpu_backend(op):
 def test_nothing_synchronises_on_a_first_or_a_later_call(op, backend):
     call = gpu_call(op, backend)
     wanted = step(op, call)
-    ad._select.registry.plans.clear()
+    ad._select.registry.changed()
     torch.cuda.set_sync_debug_mode("error")
     try:
         results = step(op, call), step(op, call)
@@ -109,7 +109,7 @@ def test_activation_checkpointing(op, backend):
 def test_eight_threads_with_different_overrides():
     work = [*KERNELS, ("block_sparse", "reference")]
     wanted = [step(op, gpu_call(op, backend)) for op, backend in work]
-    ad._select.registry.plans.clear()
+    ad._select.registry.changed()
 
     def repeat(op, backend):
         with ad.use_backend(backend), torch.cuda.stream(torch.cuda.Stream()):

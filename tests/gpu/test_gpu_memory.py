@@ -66,8 +66,8 @@ def test_the_call_after_running_out_of_memory_works(op, backend):
 
 
 def test_ten_thousand_calls_with_changing_shapes_leak_nothing(monkeypatch):
-    monkeypatch.setattr(ad._runtime.plan, "MAX_PLANS", 140)
-    ad._select.registry.plans.clear()
+    monkeypatch.setattr(ad._runtime.cache, "CAPACITY", 140)
+    ad._select.registry.changed()
     calls = itertools.cycle([(op, gpu_call(op, backend, "plain")) for op, backend in KERNELS])
 
     def run(numbers):

@@ -17,9 +17,9 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def balanced(monkeypatch):
     """Problems small enough for a test would otherwise get equal splits."""
     monkeypatch.setattr(schedule, "_automatic_splits", lambda *_: None)
-    registry.plans.clear()
+    registry.changed()
     yield
-    registry.plans.clear()
+    registry.changed()
 
 
 def draw(*shape, dtype=torch.float32, seed=0):
@@ -108,7 +108,7 @@ def test_views_and_a_cache_expanded_over_heads():
 
 def test_lengths_and_pages_out_of_range_are_clamped(monkeypatch):
     # On the CPU the core refuses these values. On a GPU it cannot see them, as here.
-    monkeypatch.setattr("attn_dispatch._runtime.plan.Plan._check_values", lambda *_: None)
+    monkeypatch.setattr("attn_dispatch._runtime.indices.check_values", lambda *_: None)
     q, (_, k, v) = draw(4, 2, 2, 16), qkv(5, 1, 1, 1, 100)
     check(
         q,

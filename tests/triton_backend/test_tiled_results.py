@@ -29,9 +29,9 @@ def check(op, build, dtype=torch.float32):
 @pytest.fixture(autouse=True)
 def fresh_plans():
     """Plans keep launches, which must not carry a patched constant from test to test."""
-    registry.plans.clear()
+    registry.changed()
     yield
-    registry.plans.clear()
+    registry.changed()
 
 
 @pytest.fixture

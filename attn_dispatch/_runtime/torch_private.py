@@ -1,0 +1,114 @@
+"""Every private name of torch that the package uses, each with a slower public way.
+
+The public way is taken where a name is gone, and everywhere under ATTN_DISPATCH_PUBLIC_ONLY=1.
+"""
+
+import functools
+import operator
+import os
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from attn_dispatch._runtime.memory import holds_its_values
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+PUBLIC_ONLY = os.environ.get("ATTN_DISPATCH_PUBLIC_ONLY") == "1"
+
+
+def _private(path: str, otherwise: Any = None) -> Any:
+    try:
+        return otherwise if PUBLIC_ONLY else operator.attrgetter(path)(torch)
+    except AttributeError:
+        return otherwise
+
+
+def _variable(module: str, name: str, otherwise: Callable[[], Any]) -> Callable[[], Any]:
+    """A reader of a module's variable."""
+    if _private(f"{module}.{name}") is None:
+        return otherwise
+    return functools.partial(getattr, _private(module), name)
+
+
+class _RefusesTransforms(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        pass
+
+
+def _transforming() -> bool:
+    try:
+        _RefusesTransforms.apply()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _forward_level() -> int:
+    # Outside a dual level there is nothing to unpack, and the tensor itself comes back.
+    probe = torch.empty(0, device="meta")
+    return -1 if forward_ad.unpack_dual(probe).primal is probe else 0
+
+
+def _empty_on_current_gpu(shape: Sequence[int], strides: Sequence[int], dtype: Any) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+
+
+deterministic = _private(
+    "_C._get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
+)
+transforming = _private("_C._are_functorch_transforms_active", _transforming)
+forward_level = _variable("autograd.forward_ad", "_current_level", _forward_level)
+# What Inductor's own code allocates with: it skips the dispatcher.
+empty_on_current_gpu = _private("_C._dynamo.guards._empty_strided_cuda", _empty_on_current_gpu)
+# Nothing public answers these two, and "yes" is never wrong.
+under_dispatch_mode = _private("_C._len_torch_dispatch_stack", lambda: True)
+profiling = _variable("autograd.profiler", "_is_profiler_enabled", lambda: True)
+DispatchMode: Any = _private("utils._python_dispatch.TorchDispatchMode")
+"""None if it is gone."""
+
+_TensorGuards = _private("_C._dynamo.guards.TensorGuards")
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its preparation for torch.func, which triples the cost."""
+    if hasattr(_private("_C._FunctionBase"), "apply"):
+        return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return function.apply
+
+
+def constant_to_dynamo(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, less its import of Dynamo and with it Triton."""
+    if PUBLIC_ONLY:
+        return torch.compiler.assume_constant_result(function)
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def _facts(tensor: Tensor) -> Hashable:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return None
+    kind = tensor.device.type
+    casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    form = type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride()
+    return form, tensor.requires_grad, holds_its_values(tensor), casting, torch.jit.is_tracing()
+
+
+def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A check that other tensors match these.
+
+    It covers type, dtype, device, sizes, strides, requires_grad and the dispatch keys, which say
+    whether autocast is on.
+    """
+    if len(set(map(id, tensors))) < len(tensors):  # torch's guard refuses a repeated tensor.
+        singles = [guard([tensor]) for tensor in tensors]
+        return lambda *others: all(map(operator.call, singles, others))
+    try:
+        return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    except (TypeError, AttributeError):  # It is gone, or has changed.
+        known = list(map(_facts, tensors))
+        return lambda *others: list(map(_facts, others)) == known

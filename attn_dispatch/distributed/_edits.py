@@ -1,0 +1,46 @@
+"""Makes an edit in place before the backward raise, as it does for plain tensors.
+
+Autograd saves local tensors, but an edit of a DTensor counts only on the DTensor's own version.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+
+def _witness(tensor: DTensor) -> DTensor:
+    """Shares the tensor's version, but gives a hook that offloads saved tensors nothing to copy."""
+    last_is_sharded = any(placement.is_shard(tensor.ndim - 1) for placement in tensor.placements)
+    whole = last_is_sharded or not tensor.ndim
+    witness: Any = tensor.detach() if whole else tensor.detach()[..., :0]
+    return witness
+
+
+class _Watch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Sequence[DTensor], saved: bool, *results: DTensor) -> Any:
+        # New DTensors on the same memory: autograd would forbid any edit of an input handed back.
+        fresh = tuple(
+            DTensor.from_local(
+                r.to_local(), r.device_mesh, r.placements, shape=r.shape, stride=r.stride()
+            )
+            for r in results
+        )
+        ctx.save_for_backward(*map(_witness, (*inputs, *(fresh if saved else ()))))
+        ctx.set_materialize_grads(False)
+        return fresh
+
+    @staticmethod
+    def backward(ctx: Any, *grads: DTensor | None) -> Any:
+        _ = ctx.saved_tensors  # Reading them compares their versions.
+        return None, None, *grads
+
+
+def watch_edits(
+    results: Sequence[DTensor], inputs: Sequence[DTensor], results_saved: bool
+) -> tuple[DTensor, ...]:
+    """`results`, of which the differentiable ones come first, now watched along with `inputs`."""
+    differentiable = [result for result in results if result.requires_grad]
+    return *_Watch.apply(inputs, results_saved, *differentiable), *results[len(differentiable) :]
