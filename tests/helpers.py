@@ -47,6 +47,21 @@ def kernel(op="floyd", direction="forward", log=None, label="", **changes):
     return dataclasses.replace(original, **{"rank": 10, "run": run, **changes})
 
 
+def by_address(op, direction="backward"):
+    """A reference kernel that, like a GPU's, sees only what is in each tensor's memory."""
+
+    def read(value):
+        if isinstance(value, torch.Tensor):
+            assert type(value) is torch.Tensor and value.data_ptr(), "a tensor has no memory"
+            raw = torch.empty(0, dtype=value.dtype)
+            return raw.set_(
+                value.untyped_storage(), value.storage_offset(), value.shape, value.stride()
+            )
+        return value._make(map(read, value)) if hasattr(value, "_make") else value
+
+    return lambda *call: REFERENCE[op, direction].run(*map(read, call))
+
+
 def plugin_of(**hooks):
     """A plugin whose hook `attn_dispatch_NAME` returns the given value."""
 

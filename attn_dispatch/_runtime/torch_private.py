@@ -3,6 +3,7 @@
 The public way is taken where a name is gone, and everywhere under ATTN_DISPATCH_PUBLIC_ONLY=1.
 """
 
+import contextlib
 import functools
 import operator
 import os
@@ -87,6 +88,20 @@ def constant_to_dynamo(function: F) -> F:
         return torch.compiler.assume_constant_result(function)
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+if DispatchMode is not None:
+
+    class _Hollow(DispatchMode):
+        def __torch_dispatch__(self, *_: Any) -> Tensor:
+            return torch.empty(0, device="cpu")
+
+
+def version_witness(tensor: Tensor) -> Tensor:
+    """A tensor that counts the same edits in place, and if possible is plain and holds no memory."""
+    # Autograd ties a view's version to its base, whatever the dispatcher returns for the view.
+    with contextlib.nullcontext() if DispatchMode is None else _Hollow():
+        return tensor.detach()
 
 
 def _facts(tensor: Tensor) -> Hashable:

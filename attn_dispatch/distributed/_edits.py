@@ -9,13 +9,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-
-def _witness(tensor: DTensor) -> DTensor:
-    """Shares the tensor's version, but gives a hook that offloads saved tensors nothing to copy."""
-    last_is_sharded = any(placement.is_shard(tensor.ndim - 1) for placement in tensor.placements)
-    whole = last_is_sharded or not tensor.ndim
-    witness: Any = tensor.detach() if whole else tensor.detach()[..., :0]
-    return witness
+from attn_dispatch._runtime.torch_private import version_witness
 
 
 class _Watch(torch.autograd.Function):
@@ -28,7 +22,7 @@ class _Watch(torch.autograd.Function):
             )
             for r in results
         )
-        ctx.save_for_backward(*map(_witness, (*inputs, *(fresh if saved else ()))))
+        ctx.save_for_backward(*map(version_witness, (*inputs, *(fresh if saved else ()))))
         ctx.set_materialize_grads(False)
         return fresh
 

@@ -3,16 +3,20 @@
 import functools
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import sharding as s
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
+from helpers import backend, by_address, kernel
 from sharding import FLOYD_VALUES, R, compare, distribute
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 
 import attn_dispatch as ad
+from attn_dispatch._select import registry
 
 SPLITS = [
     ("sliding_tile", {"q k v": 1}),
@@ -195,3 +199,86 @@ def test_second_derivatives_are_refused(worlds):
 def test_importing_the_package_leaves_this_one_out():
     program = "import sys, attn_dispatch; sys.exit('attn_dispatch.distributed' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+
+
+def edited(op, placed, victim):
+    """The edit raises, or leaves the gradients as they were. Returns whether it raised."""
+    named = getattr(s, op)()
+    first = named["q"]
+    [wanted] = torch.autograd.grad(ad.call(op, **named).sum(), first)
+    sharded = distribute(named, placed)
+    leaf = sharded["q"]
+    sharded = {n: v.clone() if isinstance(v, DTensor) else v for n, v in sharded.items()}
+    out = ad.call(op, **sharded)
+    if victim == "out":
+        out += 3
+    else:
+        with torch.no_grad():
+            sharded[victim].mul_(2)
+    del sharded
+    try:
+        [grad] = torch.autograd.grad(out.sum(), leaf)
+    except RuntimeError as error:
+        assert "modified by an inplace operation" in str(error)
+        return True
+    torch.testing.assert_close(s.whole(grad), wanted)
+    return False
+
+
+def edits_in_place():
+    for victim in ("out", "q", "v"):
+        assert edited("sliding_tile", {"q k v": 1}, victim)
+        assert edited("block_sparse", {"q k v": 0}, victim)
+        assert not edited("sliding_chunk_2d", {"q k v": 2}, victim)  # The all-to-all made copies.
+        assert edited("split_k", {"k v": 2, "q": R}, victim) == (victim != "out")
+    assert edited("sliding_chunk_2d", {"q k v": 2, "rel_bias": R}, "rel_bias")
+    for victim in ("out", "q", "k_jk"):
+        assert edited("floyd", {FLOYD_VALUES: 2}, victim)
+
+
+def test_an_edit_in_place_before_the_backward_is_never_silently_wrong(world):
+    world.run(edits_in_place)
+
+
+def edit_under_a_checkpoint():
+    def block(q):
+        out = ad.split_k(q, q, q)
+        out += q
+        return out
+
+    x = s.values(2, 6, 5, 4)
+    grads = [
+        s.whole(torch.autograd.grad(checkpoint(block, q, use_reentrant=False).sum(), q)[0])
+        for q in (x, s.shard(x, 1))
+    ]
+    torch.testing.assert_close(*grads)
+
+
+def test_an_edit_that_plain_tensors_allow_is_allowed(world):
+    world.run(edit_under_a_checkpoint)
+
+
+def lazy_and_sharded_gradients():
+    q = s.values(2, 6, 5, 4)
+    out, upstream = ad.split_k(q, q, q), torch.ones_like(q)
+    wanted = torch.autograd.grad(out, q, upstream * dist.get_world_size(), retain_graph=True)
+    pending = funcol.all_reduce(upstream, "sum", s.mesh_of())
+    with backend("by_address", kernel("split_k", "backward", run=by_address("split_k"))):
+        torch.testing.assert_close(torch.autograd.grad(ad.split_k(q, q, q), q, pending), wanted)
+    with pytest.raises(ad.InvalidInputError, match="gradient is a DTensor"):
+        torch.autograd.grad(out, q, s.shard(upstream, 1))
+
+
+def test_gradients_from_tensor_parallelism(world):
+    world.run(lazy_and_sharded_gradients)
+
+
+def undeclared_trait():
+    spec = registry.op_spec("split_k")
+    with mock.patch.dict(spec.traits, narrow=lambda args: args.q.shape[2] == 2):
+        with pytest.raises(NotImplementedError, match="DTensors does not support `narrow`"):
+            ad.split_k(**distribute(s.split_k(queries=2), {"k v": 2}))
+
+
+def test_a_sharded_call_declines_what_it_has_not_declared(world):
+    world.run(undeclared_trait)
