@@ -20,7 +20,7 @@ from attn_dispatch._select.inventory import BackendStatus, backends, devices
 from attn_dispatch._select.override import use_backend
 from attn_dispatch._select.selector import Choice, Verdict
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BackendStatus",

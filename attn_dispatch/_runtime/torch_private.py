@@ -98,7 +98,7 @@ if DispatchMode is not None:
 
 
 def version_witness(tensor: Tensor) -> Tensor:
-    """A tensor that counts the same edits in place, and if possible is plain and holds no memory."""
+    """A tensor that counts the same edits in place, and if possible is plain and empty."""
     # Autograd ties a view's version to its base, whatever the dispatcher returns for the view.
     with contextlib.nullcontext() if DispatchMode is None else _Hollow():
         return tensor.detach()

@@ -275,9 +275,9 @@ def test_gradients_from_tensor_parallelism(world):
 
 def undeclared_trait():
     spec = registry.op_spec("split_k")
-    with mock.patch.dict(spec.traits, narrow=lambda args: args.q.shape[2] == 2):
-        with pytest.raises(NotImplementedError, match="DTensors does not support `narrow`"):
-            ad.split_k(**distribute(s.split_k(queries=2), {"k v": 2}))
+    narrow = mock.patch.dict(spec.traits, narrow=lambda args: args.q.shape[2] == 2)
+    with narrow, pytest.raises(NotImplementedError, match="DTensors does not support `narrow`"):
+        ad.split_k(**distribute(s.split_k(queries=2), {"k v": 2}))
 
 
 def test_a_sharded_call_declines_what_it_has_not_declared(world):
