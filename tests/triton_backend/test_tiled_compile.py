@@ -91,3 +91,8 @@ def test_main_loops_use_tensor_cores_and_asynchronous_loads(name, architecture, 
 def test_new_sizes_windows_and_modes_compile_nothing(name, other):
     first, second = ({k.hash for k in compiled("sm_90", call)} for call in (CALLS[name], other))
     assert first == second
+
+
+def test_a_video_backward_that_spills_keeps_all_its_registers():
+    _, *backward = main_loops(compiled("sm_80", CALLS["sliding_tile"]))
+    assert [kernel.registers for kernel in backward] == [255, 255]

@@ -120,7 +120,7 @@ def _prepare(
 ) -> _Prepared:
     """The cached launch of a main loop. `flags` are run-time values that follow its sizes."""
     precision = dot_precision(problem)
-    key = (kernel.fn, precision, *flags, *[tensor.stride() for tensor in strided])
+    key = (kernel.fn, work.geometry, precision, *flags, *[tensor.stride() for tensor in strided])
     if key not in problem.memo:
         batch, heads, queries, _ = problem.args.q.shape
         kv_heads = problem.args.k.shape[1]

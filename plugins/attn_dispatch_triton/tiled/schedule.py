@@ -62,6 +62,7 @@ class Schedule:
     bias: Any = None
     then: Schedule | None = None  # a second walk for the same rows, without tensor descriptors
     shares_rows: bool = False  # whether Rows.partial is ever set
+    pools_tiles: bool = False  # whether the op's tiles that walk alike fill programs together
 
     @property
     def cache_key(self) -> str:
