@@ -131,6 +131,11 @@ def flops(args: SlidingChunk2dArgs) -> int:
     return 4 * head_size * batch * heads * (within_grid + with_global)
 
 
+def describe(args: SlidingChunk2dArgs) -> str:
+    image = f"{math.prod(args.grid):,} image tokens ({args.grid[0]}x{args.grid[1]})"
+    return f"{args.num_global:,} global, then {image}" if args.num_global else image
+
+
 SPEC = OpSpec(
     name="sliding_chunk_2d",
     tensors=(
@@ -143,4 +148,5 @@ SPEC = OpSpec(
     visible=visible,
     flops=flops,
     bytes=qkv_bytes,
+    describe=describe,
 )

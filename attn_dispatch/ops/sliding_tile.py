@@ -169,6 +169,17 @@ def flops(args: SlidingTileArgs) -> int:
     return 4 * head_size * (batch * (within_video + heads * text_to_video) + heads * length * text)
 
 
+def describe(args: SlidingTileArgs) -> str:
+    """A canvas that is too small turns video into text, which no check can tell."""
+    canvas, text = "x".join(map(str, args.canvas)), f"{args.text_tokens:,} text"
+    video = f"{args.video_tokens:,} video"
+    if not args.text_tokens:
+        return f"{video} tokens ({canvas}), no text"
+    if args.text_first:
+        return f"{text} tokens, then {video} ({canvas})"
+    return f"{video} tokens ({canvas}), then {text}"
+
+
 SPEC = OpSpec(
     name="sliding_tile",
     tensors=(*map(TensorArg, "qkv"), TensorArg("text_len", "index", 1)),
@@ -178,4 +189,5 @@ SPEC = OpSpec(
     visible=visible,
     flops=flops,
     bytes=qkv_bytes,
+    describe=describe,
 )
