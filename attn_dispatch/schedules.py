@@ -15,10 +15,10 @@ from torch import Tensor
 
 from attn_dispatch.ops import block_sparse, sliding_chunk_2d, sliding_tile
 from attn_dispatch.ops.block_sparse import BlockSparseArgs
-from attn_dispatch.ops.sliding_chunk_2d import SlidingChunk2dArgs, bias_index, bias_table
+from attn_dispatch.ops.sliding_chunk_2d import SlidingChunk2dArgs, bias_index, bias_table, crop_bias
 from attn_dispatch.ops.sliding_tile import SlidingTileArgs
 
-__all__ = ["Step", "TiledArgs", "bias_index", "bias_table", "steps"]
+__all__ = ["Step", "TiledArgs", "bias_index", "bias_table", "crop_bias", "steps"]
 
 TiledArgs = BlockSparseArgs | SlidingTileArgs | SlidingChunk2dArgs
 
@@ -76,6 +76,8 @@ class _Group(NamedTuple):
     key_count: int
     keys: Callable[[Tensor, Tensor, Tensor], Tensor]
     """The `[n,key_count]` key tokens for `[n]` batches, heads and tiles."""
+    scanned: int = 0
+    """How many elements `keys` gathers for each tile, in order to find them."""
 
 
 def steps(args: TiledArgs, max_scores: int) -> Iterator[Step]:
@@ -102,6 +104,7 @@ def _split(args: TiledArgs, group: _Group, max_scores: int) -> Iterator[Step]:
         height = max(1, min(count, max_scores // group.key_count))
         # Gathered keys count as well: they outweigh the scores of a short tile.
         cost = max(height, args.q.shape[3]) * group.key_count
+        cost = max(cost, group.scanned)
         for work in group.work[counts == count].split(max(1, max_scores // cost)):
             batch, head, tile = work // (heads * tiles), work // tiles % heads, work % tiles
             keys = group.keys(batch, head, tile)
@@ -150,11 +153,11 @@ def _block_sparse(args: BlockSparseArgs) -> Iterator[_Group]:
         ends = block * size + valid[batch[row], block]
         return _span(block * size, width, ends[:, None]).view(len(tile), -1)
 
-    counts = args.block_mask.sum(-1).expand(batch, heads, -1)
+    counts = block_sparse.chosen_total(args.block_mask).expand(batch, heads, len(first))
     work = _all_work(args, len(first))
     for count in counts.unique().tolist():
         if count:
-            yield _Group(work[counts == count], queries, count * width, keys)
+            yield _Group(work[counts == count], queries, count * width, keys, mask.shape[3])
 
 
 def _video_offsets(args: SlidingTileArgs, axis: int, places: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import sys
 import types
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import attn_dispatch_reference
 from attn_dispatch._select import registry
@@ -76,6 +77,20 @@ def backend(name, *kernels, **fields):
     record = Backend(**{"name": name, "api_version": 1, "kernels": kernels, **fields})
     with plugged_in(plugin_of(backends=[record]), name):
         yield
+
+
+class LargestTensor(TorchDispatchMode):
+    """Notes the most elements and bytes that the memory of any result has."""
+
+    elements = bytes = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if torch.is_tensor(result) and not result.is_meta:
+            size = result.untyped_storage().nbytes()
+            self.elements = max(self.elements, size // result.element_size())
+            self.bytes = max(self.bytes, size)
+        return result
 
 
 def python(*arguments, **options):

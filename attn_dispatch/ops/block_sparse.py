@@ -8,7 +8,11 @@ from torch import Tensor
 
 from attn_dispatch._contract import checks
 from attn_dispatch._contract.spec import OpSpec, TensorArg
+from attn_dispatch._contract.tensors import unexpanded
 from attn_dispatch.ops._formula import masked_attention, qkv_bytes, query_rows
+
+# A sum first widens its booleans to int64.
+_SUMMED_AT_ONCE = 1 << 20
 
 
 class BlockSparseArgs(NamedTuple):
@@ -69,6 +73,18 @@ def valid_keys(args: BlockSparseArgs) -> Tensor:
     return torch.minimum(args.kv_block_sizes.clamp(min=0), present)
 
 
+def chosen_total(block_mask: Tensor, sizes: Tensor | None = None) -> Tensor:
+    """For each row of the mask, the sum of the chosen blocks' `[B or 1, key blocks]` sizes, or 1s.
+
+    An axis that is expanded comes back with size 1.
+    """
+    mask = unexpanded(block_mask, 3)
+    entries = max(len(mask), 1 if sizes is None else len(sizes))
+    rows = max(1, _SUMMED_AT_ONCE // max(1, entries * mask.shape[1] * mask.shape[3]))
+    parts = (part if sizes is None else part * sizes[:, None, None] for part in mask.split(rows, 2))
+    return torch.cat([part.sum(-1) for part in parts], 2)
+
+
 def visible(args: BlockSparseArgs, rows: Tensor) -> Tensor:
     keys = torch.arange(args.k.shape[2], device=args.q.device)
     key_blocks = keys // args.block_size
@@ -85,7 +101,7 @@ def dense(args: BlockSparseArgs, rows: Tensor | None = None) -> tuple[Tensor, Te
 
 def flops(args: BlockSparseArgs) -> int:
     batch, heads, length, head_size = args.q.shape
-    keys = (args.block_mask * valid_keys(args)[:, None, None]).sum(-1).expand(batch, heads, -1)
+    keys = chosen_total(args.block_mask, valid_keys(args)).expand(batch, heads, -1)
     first = torch.arange(0, length, args.block_size, device=keys.device)
     return 4 * head_size * int((keys * (length - first).clamp(max=args.block_size)).sum())
 

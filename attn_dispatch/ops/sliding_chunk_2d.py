@@ -20,6 +20,7 @@ class SlidingChunk2dArgs(NamedTuple):
     global_bias: Tensor | None
     grid: tuple[int, ...]
     window: int
+    """Cut to the longer side of the grid, unless it gives `rel_bias` its shape."""
     mode: str
     num_global: int
     scale: float
@@ -55,6 +56,8 @@ def normalize(
     if rel_bias is not None:
         span = 4 * window - 1
         checks.expect_shape("rel_bias", rel_bias, "[H,4w-1,4w-1]", (heads, span, span))
+    else:
+        window = min(window, max(grid))  # Every token then sees every other.
     if global_bias is not None:
         checks.expect_shape("global_bias", global_bias, "[H,num_global]", (heads, num_global))
     scale = checks.resolve_scale(scale, q)
@@ -89,23 +92,47 @@ def sees(args: SlidingChunk2dArgs, rows: Tensor, keys: Tensor) -> Tensor:
     return (near_x & near_y) | (rows < args.num_global) | (keys < args.num_global)
 
 
-def bias_table(args: SlidingChunk2dArgs, dtype: torch.dtype) -> Tensor:
-    """Per head: the flattened `rel_bias`, then `global_bias`, then a 0 for global queries."""
-    widths = ((4 * args.window - 1) ** 2, args.num_global, 1)
+def _reaches(args: SlidingChunk2dArgs, cropped: bool) -> list[int]:
+    """The largest offset on each axis that has a column in `bias_table`."""
+    reach = 0 if args.rel_bias is None else 2 * args.window - 1
+    return [min(reach, size - 1) if cropped else reach for size in args.grid]
+
+
+def crop_bias(args: SlidingChunk2dArgs, rel_bias: Tensor) -> Tensor:
+    """A view of the offsets in `rel_bias`, or in its gradient, that occur on the grid."""
+    centre = 2 * args.window - 1
+    x, y = (slice(centre - reach, centre + reach + 1) for reach in _reaches(args, cropped=True))
+    return rel_bias[:, x, y]
+
+
+def bias_table(args: SlidingChunk2dArgs, dtype: torch.dtype, *, cropped: bool = False) -> Tensor:
+    """Per head: the flattened `rel_bias` or one 0, then `global_bias`, then a 0 for global queries.
+
+    A `cropped` table holds `crop_bias(args, rel_bias)`, so it is never much larger than the grid.
+    """
+    rel_bias = args.rel_bias
+    if cropped and rel_bias is not None:
+        rel_bias = crop_bias(args, rel_bias)
+    biases, widths = (rel_bias, args.global_bias, None), (1, args.num_global, 1)
     parts = [
         args.q.new_zeros(args.q.shape[1], width, dtype=dtype) if bias is None else bias.flatten(1)
-        for bias, width in zip((args.rel_bias, args.global_bias, None), widths, strict=True)
+        for bias, width in zip(biases, widths, strict=True)
     ]
     return torch.cat([part.to(dtype) for part in parts], 1)
 
 
-def bias_index(args: SlidingChunk2dArgs, rows: Tensor, keys: Tensor) -> Tensor:
+def bias_index(
+    args: SlidingChunk2dArgs, rows: Tensor, keys: Tensor, *, cropped: bool = False
+) -> Tensor:
     """The column of `bias_table` for each pair of tokens that see each other."""
-    reach = 2 * args.window - 1
-    span = 2 * reach + 1
-    dx, dy = (offset.clamp(-reach, reach) + reach for _, offset in _relations(args, rows, keys))
-    index = torch.where(keys < args.num_global, span * span + keys, dx * span + dy)
-    return torch.where(rows < args.num_global, span * span + args.num_global, index)
+    reaches = _reaches(args, cropped)
+    height, width = (2 * reach + 1 for reach in reaches)
+    dx, dy = (
+        offset.clamp(-reach, reach) + reach
+        for (_, offset), reach in zip(_relations(args, rows, keys), reaches, strict=True)
+    )
+    index = torch.where(keys < args.num_global, height * width + keys, dx * width + dy)
+    return torch.where(rows < args.num_global, height * width + args.num_global, index)
 
 
 def visible(args: SlidingChunk2dArgs, rows: Tensor) -> Tensor:
@@ -116,17 +143,25 @@ def dense(args: SlidingChunk2dArgs, rows: Tensor | None = None) -> tuple[Tensor,
     rows, bias = query_rows(args.q, rows), None
     if args.rel_bias is not None or args.global_bias is not None:
         keys = torch.arange(args.k.shape[2], device=rows.device)
-        bias = bias_table(args, args.q.dtype)[:, bias_index(args, rows[:, None], keys)]
+        bias = bias_table(args, args.q.dtype, cropped=True)
+        bias = bias[:, bias_index(args, rows[:, None], keys, cropped=True)]
     q = args.q[:, :, rows]
     return masked_attention(q, args.k, args.v, visible(args, rows), args.scale, bias)
 
 
+def _axis_pairs(args: SlidingChunk2dArgs, size: int) -> int:
+    """How many pairs of positions on an axis see each other."""
+    w = args.window
+    if args.mode == "cyclic":
+        return 3 * w * size
+    x = torch.arange(size, device="cpu")
+    first, last = (x, x) if args.mode == "exact" else (x // w * w, x // w * w + w - 1)
+    return int(((last + w).clamp(max=size - 1) - (first - w).clamp(min=0) + 1).sum())
+
+
 def flops(args: SlidingChunk2dArgs) -> int:
     batch, heads, length, head_size = args.q.shape
-    within_grid = 1
-    for size in args.grid:
-        x = torch.arange(size, device="cpu")
-        within_grid *= int(_axis_relation(args, size, x[:, None], x)[0].sum())
+    within_grid = math.prod(_axis_pairs(args, size) for size in args.grid)
     with_global = length**2 - math.prod(args.grid) ** 2
     return 4 * head_size * batch * heads * (within_grid + with_global)
 

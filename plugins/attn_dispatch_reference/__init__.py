@@ -3,6 +3,7 @@
 import torch
 
 from attn_dispatch.plugin import Backend, Direction, Kernel, Target, hookimpl, lazy
+from attn_dispatch_reference import precision
 
 # op: (module, options)
 _OPS = {
@@ -31,6 +32,7 @@ def attn_dispatch_backends() -> list[Backend]:
             options=options | {"return_lse"},
             deterministic=True,
             capturable=module != "tiled",  # Its steps are planned on the host.
+            check=precision.objections,
         )
         for op, (module, options) in _OPS.items()
         for direction in _DIRECTIONS

@@ -1,5 +1,6 @@
 """floyd, in blocks of (i, k) pairs that each see all pivots."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping
@@ -8,19 +9,26 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.plugin import FloydArgs, Problem, Result, Upstream, dropout
-from attn_dispatch_reference.softmax import exponentiate_, max_scores, row_means, weights_
+from attn_dispatch_reference.precision import working_dtype
+from attn_dispatch_reference.softmax import RowGradients, exponentiate_, max_scores, peak_and_total_
 
 _Slices = tuple[slice, ...]
+# A block's keys may have this many times the elements that its scores may.
+_KEYS_PER_SCORE = 4
 
 
 def _blocks(args: FloydArgs) -> Iterator[_Slices]:
     """Slices of B, H, I and K. Blocks are near square, since each axis batches one matmul."""
     batch, heads, rows, columns, pivots = args.score_shape
-    pairs = max(1, max_scores(args.q.device) // max(pivots, args.q.shape[4]))
-    height = min(rows, max(math.isqrt(pairs), pairs // columns))
-    width = min(columns, pairs // height)
-    head_step = min(heads, pairs // (height * width))
-    batch_step = pairs // (height * width * head_step) if head_step == heads else 1
+    budget, head_size = max_scores(args.q.device), args.q.shape[4]
+    pairs = max(1, budget // max(pivots, head_size))
+    # Each row and each column brings a matrix of keys, which a thin block has too many of.
+    lines = max(1, _KEYS_PER_SCORE * budget // (pivots * head_size))
+    height = min(rows, lines, max(math.isqrt(pairs), pairs // columns))
+    width = min(columns, lines, pairs // height)
+    matrices = min(pairs // (height * width), lines // max(height, width))
+    head_step = min(heads, matrices)
+    batch_step = matrices // heads if head_step == heads else 1
     sizes = zip((batch, heads, rows, columns), (batch_step, head_step, height, width), strict=True)
     return itertools.product(*(_even_slices(size, most) for size, most in sizes))
 
@@ -68,6 +76,9 @@ class _Block:
             scores.masked_fill_(~_broadcast_part(args.mask, self.block), -math.inf)
         return scores
 
+    def term_sizes(self, weights: Tensor) -> Tensor:
+        return _both_terms(weights, self.k_ij.abs(), self.k_jk.abs()).mul_(self.q.abs()).sum(-1)
+
     def dropout_factor(self) -> Tensor | None:
         args = self.args
         if args.seed is None:
@@ -79,7 +90,7 @@ class _Block:
 
 def forward(problem: Problem, args: FloydArgs, result: Result) -> None:
     for block in _blocks(args):
-        part = _Block(args, block, result.lse.dtype)
+        part = _Block(args, block, working_dtype(args))
         weights = part.scores()
         divisor, result.lse[block], peak = exponentiate_(weights)
         if result.row_max is not None:
@@ -104,7 +115,7 @@ def backward(
     upstream: Upstream,
     grads: Mapping[str, Tensor],
 ) -> None:
-    dtype = result.lse.dtype
+    dtype = working_dtype(args)
     totals = {
         name: grad if grad.dtype == dtype else torch.empty_like(grad, dtype=dtype)
         for name, grad in grads.items()
@@ -115,15 +126,19 @@ def backward(
     for block in _blocks(args):
         first_rows, first_columns = (axis.start == 0 for axis in block[2:])
         part = _Block(args, block, dtype)
-        grad_out = upstream.out[block].to(dtype).contiguous()
-        weights = kept = weights_(part.scores(), result.lse[block])
+        weights = kept = part.scores()
+        rows = RowGradients(
+            *peak_and_total_(weights),
+            functools.partial(part.term_sizes, weights),
+            (result.out[block], result.lse[block]),
+            (upstream.out[block], None if upstream.lse is None else upstream.lse[block]),
+        )
+        grad_out = rows.grad_out.contiguous()
         grad_weights = _both_terms(grad_out, part.v_ij.mT, part.v_jk.mT)
         if (factor := part.dropout_factor()) is not None:
             kept = weights * factor
             grad_weights *= factor
-        grad_lse = None if upstream.lse is None else upstream.lse[block]
-        grad_scores = grad_weights.sub_(row_means(result.out[block], grad_out, grad_lse))
-        grad_scores *= weights
+        grad_scores = rows.grad_scores_(weights, grad_weights)
         if "bias" in totals:
             grad_bias = _broadcast_part(totals["bias"], block)
             grad_bias += grad_scores.sum_to_size(grad_bias.shape)

@@ -1,9 +1,13 @@
 """The softmax arithmetic that all ops share. It works in place on blocks of scores."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+# How many roundings, at the size of a score and of its terms, two backends' LSEs may differ by.
+_LSE_ROUNDINGS = 8
 
 
 def max_scores(device: torch.device) -> int:
@@ -17,14 +21,63 @@ def weights_(scores: Tensor, shift: Tensor) -> Tensor:
     return scores.mul_(math.log2(math.e)).exp2_()  # On a CPU, up to twice as fast as exp.
 
 
-def exponentiate_(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Turn scores into weights that are not yet normalised; return divisor, LSE and maximum."""
+def peak_and_total_(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Turn scores into weights that are not yet normalised; return their maximum and the sum."""
     peak = scores.amax(-1)
-    total = weights_(scores, peak).sum(-1)
+    return peak, weights_(scores, peak).sum(-1)
+
+
+def exponentiate_(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The same for a forward; return divisor, LSE and maximum."""
+    peak, total = peak_and_total_(scores)
     return total.masked_fill(total == 0, 1)[..., None], peak + total.log(), peak
 
 
-def row_means(out: Tensor, grad_out: Tensor, grad_lse: Tensor | None) -> Tensor:
-    """What the softmax's backward subtracts from each row of weight gradients."""
-    means = (out * grad_out).sum(-1)
-    return (means if grad_lse is None else means - grad_lse)[..., None]
+def term_sizes(weights: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """Each row's weighted sum of `|q| . |k|`. Scores that cancel are rounded at that size."""
+    return (weights @ k.abs()).mul_(q.abs()).sum(-1)
+
+
+class RowGradients:
+    """The backward of a softmax whose weights `exp(score - peak)` add up to `total` in each row.
+
+    The forward may have rounded its scores differently. With its LSE and output, the score
+    gradients of a row would not add up to 0, and whatever all keys have in common would magnify
+    the rest. So a row is normalised and averaged by its own weights. Only where the LSE shows that
+    it was merged with other keys do the given LSE and output count.
+
+    `sizes` gives the rows' `term_sizes`, which cost a matrix product.
+    """
+
+    def __init__(
+        self,
+        peak: Tensor,
+        total: Tensor,
+        sizes: Callable[[], Tensor],
+        forward: tuple[Tensor, Tensor],
+        upstream: tuple[Tensor, Tensor | None],
+    ) -> None:
+        (out, lse), (grad_out, grad_lse) = forward, upstream
+        self._divisor = total.masked_fill(total == 0, 1)
+        log_share = peak - lse + self._divisor.log()
+        rounding = _LSE_ROUNDINGS * torch.finfo(lse.dtype).eps
+        slack = rounding * (1 + lse.abs())
+        self._merged = log_share < -slack
+        if not lse.is_cpu or self._merged.any():  # Elsewhere, looking would synchronise.
+            self._merged = log_share < -slack - rounding * sizes() / self._divisor
+        self.factor = torch.where(self._merged, log_share.exp(), 1) / self._divisor
+        """What turns the weights into probabilities."""
+        self.grad_out = grad_out * self.factor[..., None]
+        """It carries `factor`, which saves a pass over the weights."""
+        self._merged_means = (out * self.grad_out).sum(-1)
+        self._grad_lse = 0 if grad_lse is None else grad_lse * self.factor
+
+    def means(self, weighted_sums: Tensor) -> Tensor:
+        """What to subtract from weight gradients, given their sums under the weights."""
+        means = torch.where(self._merged, self._merged_means, weighted_sums / self._divisor)
+        return (means - self._grad_lse)[..., None]
+
+    def grad_scores_(self, weights: Tensor, grad_weights: Tensor) -> Tensor:
+        """For whole rows, in the memory of `grad_weights`, which come from `self.grad_out`."""
+        grad_weights *= weights
+        return grad_weights.addcmul_(weights, self.means(grad_weights.sum(-1)), value=-1)

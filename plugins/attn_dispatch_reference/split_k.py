@@ -1,14 +1,21 @@
 """split_k, over chunks of the cache. Lengths stay on their device, so nothing synchronises."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from attn_dispatch import merge
 from attn_dispatch.plugin import Problem, Result, SplitKArgs, Upstream
-from attn_dispatch_reference.softmax import exponentiate_, max_scores, row_means, weights_
+from attn_dispatch_reference.precision import working_dtype
+from attn_dispatch_reference.softmax import (
+    RowGradients,
+    exponentiate_,
+    max_scores,
+    term_sizes,
+    weights_,
+)
 
 # Rows of a batch go in groups, so that a chunk keeps about this many keys. On a CPU smaller groups
 # pay, since each stops at its own longest row.
@@ -78,7 +85,7 @@ def _grouped(tensor: Tensor, args: SplitKArgs) -> Tensor:
 
 
 def forward(problem: Problem, args: SplitKArgs, result: Result) -> None:
-    args, dtype = args.without_repeated_heads(), result.lse.dtype
+    args, dtype = args.without_repeated_heads(), working_dtype(args)
     for rows, chunks in _chunks(args):
         q = _grouped(args.q[rows], args).to(dtype) * args.scale
         outs: list[Tensor] = []
@@ -94,6 +101,23 @@ def forward(problem: Problem, args: SplitKArgs, result: Result) -> None:
         result.lse[rows] = lses[0].reshape(result.lse[rows].shape)
 
 
+def _row_sums(
+    chunks: Iterable[_Chunk], q: Tensor, grad_out: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each row's top score, and its sums of weights, weighted gradients and `term_sizes`."""
+    peak = q.new_full(q.shape[:-1], -math.inf)
+    sums = q.new_zeros(*peak.shape, 3)
+    for chunk in chunks:
+        k, v = chunk.read(chunk.args.k, q.dtype), chunk.read(chunk.args.v, q.dtype)
+        scores = chunk.scores(q, k)
+        previous, peak = peak, torch.maximum(peak, scores.amax(-1))
+        weights = weights_(scores, peak)
+        weighted = (grad_out @ v.mT).mul_(weights).sum(-1)
+        sums *= weights_(previous[..., None], peak)
+        sums += torch.stack([weights.sum(-1), weighted, term_sizes(weights, q, k)], -1)
+    return peak, sums[..., 0], sums[..., 1], sums[..., 2]
+
+
 def backward(
     problem: Problem,
     args: SplitKArgs,
@@ -101,24 +125,27 @@ def backward(
     upstream: Upstream,
     grads: Mapping[str, Tensor],
 ) -> None:
-    dtype = result.lse.dtype
+    dtype = working_dtype(args)
     grad_k, grad_v = (args.k.new_zeros(args.k.shape, dtype=dtype) for _ in "kv")
-    for rows, chunks in _chunks(args):
-        q, out, grad_out, lse = (
-            _grouped(t[rows], args).to(dtype)
-            for t in (args.q, result.out, upstream.out, result.lse)
+    for (rows, first_pass), (_, chunks) in zip(_chunks(args), _chunks(args), strict=True):
+        q, out, grad_out = (
+            _grouped(t[rows], args).to(dtype) for t in (args.q, result.out, upstream.out)
         )
         q = q * args.scale
         grad_lse = None if upstream.lse is None else _grouped(upstream.lse[rows], args)
-        means = row_means(out, grad_out, grad_lse)
+        peak, total, weighted, sizes = _row_sums(first_pass, q, grad_out)
+        forward = out, _grouped(result.lse[rows], args)
+        softmax = RowGradients(peak, total, sizes.clone, forward, (grad_out, grad_lse))
+        means = softmax.means(weighted * softmax.factor)
         grad_q = torch.zeros_like(q)
         for chunk in chunks:
             k, v = chunk.read(args.k, dtype), chunk.read(args.v, dtype)
-            weights = weights_(chunk.scores(q, k), lse)
-            grad_scores = (grad_out @ v.mT).sub_(means).mul_(weights)
+            weights = weights_(chunk.scores(q, k), peak)
+            grad_weights = (grad_out @ v.mT).mul_(softmax.factor[..., None])
+            grad_scores = grad_weights.sub_(means).mul_(weights)
             grad_q += grad_scores @ k
             chunk.add(grad_k, grad_scores.mT @ q)
-            chunk.add(grad_v, weights.mT @ grad_out)
+            chunk.add(grad_v, weights.mT @ softmax.grad_out)
         grads["q"][rows] = grad_q.mul_(args.scale).reshape(grads["q"][rows].shape)
     grads["k"].copy_(grad_k)
     grads["v"].copy_(grad_v)

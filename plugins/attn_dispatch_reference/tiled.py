@@ -1,5 +1,6 @@
 """block_sparse, sliding_tile and sliding_chunk_2d: dense attention on gathered tiles."""
 
+import functools
 import math
 from collections.abc import Mapping
 
@@ -7,7 +8,14 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.plugin import Problem, Result, SlidingChunk2dArgs, Upstream, schedules
-from attn_dispatch_reference.softmax import exponentiate_, max_scores, row_means, weights_
+from attn_dispatch_reference.precision import working_dtype
+from attn_dispatch_reference.softmax import (
+    RowGradients,
+    exponentiate_,
+    max_scores,
+    peak_and_total_,
+    term_sizes,
+)
 
 
 class _Bias:
@@ -15,7 +23,7 @@ class _Bias:
 
     def __init__(self, args: SlidingChunk2dArgs, dtype: torch.dtype) -> None:
         self.args = args
-        self.table = schedules.bias_table(args, dtype)
+        self.table = schedules.bias_table(args, dtype, cropped=True)
         self.grad = torch.zeros_like(self.table)
 
     @staticmethod
@@ -25,7 +33,8 @@ class _Bias:
         return None if args.rel_bias is None and args.global_bias is None else _Bias(args, dtype)
 
     def add_to(self, scores: Tensor, step: schedules.Step) -> None:
-        columns = schedules.bias_index(self.args, step.queries[..., None], step.keys[:, None])
+        pairs = step.queries[..., None], step.keys[:, None]
+        columns = schedules.bias_index(self.args, *pairs, cropped=True)
         self.index = columns.add_(step.head[..., None] * self.table.shape[1]).flatten()
         scores += self.table.flatten()[self.index].view_as(scores)
 
@@ -35,12 +44,11 @@ class _Bias:
 
     def write(self, grads: Mapping[str, Tensor]) -> None:
         split = self.table.shape[1] - 1 - self.args.num_global
-        for name, part in (
-            ("rel_bias", self.grad[:, :split]),
-            ("global_bias", self.grad[:, split:-1]),
-        ):
-            if name in grads:
-                grads[name].copy_(part.reshape(grads[name].shape))
+        if "rel_bias" in grads:
+            reached = schedules.crop_bias(self.args, grads["rel_bias"].zero_())
+            reached.copy_(self.grad[:, :split].reshape(reached.shape))
+        if "global_bias" in grads:
+            grads["global_bias"].copy_(self.grad[:, split:-1])
 
 
 def _scores(q: Tensor, k: Tensor, step: schedules.Step, bias: _Bias | None) -> Tensor:
@@ -51,7 +59,7 @@ def _scores(q: Tensor, k: Tensor, step: schedules.Step, bias: _Bias | None) -> T
 
 
 def forward(problem: Problem, args: schedules.TiledArgs, result: Result) -> None:
-    dtype = result.lse.dtype
+    dtype = working_dtype(args)
     bias = _Bias.of(args, dtype)
     result.out.zero_()
     result.lse.fill_(-math.inf)
@@ -70,21 +78,27 @@ def backward(
     upstream: Upstream,
     grads: Mapping[str, Tensor],
 ) -> None:
-    dtype = result.lse.dtype
+    dtype = working_dtype(args)
     bias = _Bias.of(args, dtype)
     grads["q"].zero_()
     grad_k, grad_v = (args.k.new_zeros(args.k.shape, dtype=dtype) for _ in "kv")
     for step in schedules.steps(args, max_scores(args.q.device)):
         q = step.read_queries(args.q).to(dtype).mul_(args.scale)
         k, v = step.read_keys(args.k).to(dtype), step.read_keys(args.v).to(dtype)
-        grad_out = step.read_queries(upstream.out).to(dtype)
-        grad_lse = None if upstream.lse is None else step.read_queries(upstream.lse)
-        weights = weights_(_scores(q, k, step, bias), step.read_queries(result.lse))
-        means = row_means(step.read_queries(result.out), grad_out, grad_lse)
-        grad_scores = (grad_out @ v.mT).sub_(means).mul_(weights)
+        weights = _scores(q, k, step, bias)
+        rows = RowGradients(
+            *peak_and_total_(weights),
+            functools.partial(term_sizes, weights, q, k),
+            (step.read_queries(result.out), step.read_queries(result.lse)),
+            (
+                step.read_queries(upstream.out),
+                None if upstream.lse is None else step.read_queries(upstream.lse),
+            ),
+        )
+        grad_scores = rows.grad_scores_(weights, rows.grad_out @ v.mT)
         step.write_queries(grads["q"], (grad_scores @ k).mul_(args.scale))
         step.add_keys(grad_k, grad_scores.mT @ q)
-        step.add_keys(grad_v, weights.mT @ grad_out)
+        step.add_keys(grad_v, weights.mT @ rows.grad_out)
         if bias is not None:
             bias.accumulate(grad_scores)
     grads["k"].copy_(grad_k)

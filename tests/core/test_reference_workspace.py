@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from helpers import OPS
-from torch.utils._python_dispatch import TorchDispatchMode
+from helpers import OPS, LargestTensor
 
 from attn_dispatch._runtime.binding import Call
 from attn_dispatch._runtime.planning import find_plan
@@ -24,17 +23,6 @@ def test_many_small_blocks(op, monkeypatch):
     matrix = cells(backend="reference", device="cpu", op=op, quick=True)
     outcomes = [run_cell(cell) for cell in matrix if cell.dtype == "float64"]
     assert {(outcome.status, outcome.reason) for outcome in outcomes} == {("passed", "")}
-
-
-class LargestTensor(TorchDispatchMode):
-    elements = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if torch.is_tensor(result):
-            size = result.untyped_storage().nbytes() // result.element_size()
-            self.elements = max(self.elements, size)
-        return result
 
 
 LARGE = {
