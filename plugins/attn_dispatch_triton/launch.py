@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import math
 import threading
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from attn_dispatch.plugin import unexpanded
+from attn_dispatch_triton.triton_private import DirectLaunch, direct_launch, parameter_names
 
 # The width of a vector load, and the pointer alignment that Triton specialises on.
 VECTOR_BYTES = 16
@@ -35,9 +37,10 @@ class Launch:
     def __init__(self, kernel: Any, grid: tuple[int, ...], /, **fixed: Any) -> None:
         self.kernel = kernel
         self.grid = (*grid, 1, 1)[:3]
-        self.fixed = fixed
-        self._trailing = tuple(fixed[name] for name in kernel.arg_names if name in fixed)
-        self.direct: Callable[[Sequence[Any]], None] | None = None
+        # The main loops are written for fused multiply-adds, whatever Triton's default is.
+        self.fixed = {"enable_fp_fusion": True, **fixed}
+        self._compiled: Any = None  # Triton may unload a kernel that nothing refers to
+        self.direct: DirectLaunch | None = None
         """Once compiled: launches on a sequence of aligned addresses, and checks nothing."""
 
     def __call__(self, *tensors: Any) -> None:
@@ -52,25 +55,16 @@ class Launch:
         if all_aligned and self.direct is not None:
             self.direct(addresses)
             return
-        if len(tensors) + len(self._trailing) != len(self.kernel.arg_names):
-            unfixed = [name for name in self.kernel.arg_names if name not in self.fixed]
-            raise TypeError(f"got {len(tensors)} tensors for the parameters {unfixed}")
+        if (names := parameter_names(self.kernel)) is not None:
+            unfixed = [name for name in names if name not in self.fixed]
+            if len(tensors) != len(unfixed):
+                raise TypeError(f"got {len(tensors)} tensors for the parameters {unfixed}")
         with _jit_lock:
             compiled = self.kernel[self.grid](*tensors, **self.fixed)
-        if all_aligned and compiled is not None:  # the interpreter compiles nothing
-            self.direct = self._bind(compiled)
-
-    def _bind(self, compiled: Any) -> Callable[[Sequence[Any]], None]:
-        """`compiled[grid]`, less the look-ups and profiler hooks that are a third of its time."""
-        from triton.runtime import driver
-
-        device, current_stream = (
-            driver.active.get_current_device(),
-            driver.active.get_current_stream,
-        )
-        run, grid, trailing = compiled.run, self.grid, self._trailing
-        handles = (compiled.function, compiled.packed_metadata, None, None, None)
-        return lambda addresses: run(*grid, current_stream(device), *handles, *addresses, *trailing)
+            # The interpreter compiles nothing.
+            if all_aligned and compiled is not None and self._compiled is None:
+                self._compiled = compiled
+                self.direct = direct_launch(self.kernel, compiled, self.grid, self.fixed)
 
 
 def row_alignment(head_size: int, dtype: torch.dtype) -> int:
@@ -82,12 +76,16 @@ def row_alignment(head_size: int, dtype: torch.dtype) -> int:
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """`tensor` itself if vector loads can read its rows, and otherwise a contiguous copy."""
+    """`tensor` itself if vector loads can read its rows, and otherwise a copy that they can.
+
+    A row that `tensor` repeats with stride 0 is copied once.
+    """
     if tensor.data_ptr() % VECTOR_BYTES == 0 and _has_aligned_rows(
         tensor.shape, tensor.stride(), tensor.dtype
     ):
         return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    rows = unexpanded(tensor, tensor.ndim - 1)
+    return rows.clone(memory_format=torch.contiguous_format).expand_as(tensor)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
-from attn_dispatch.plugin import Kernel, Problem, Target, tf32_allowed
+from attn_dispatch.plugin import Device, Kernel, Problem, Target, tf32_allowed
 
 RANK = 100
 TRITON_VERSIONS = ">=3.6"
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 OLDEST_NVIDIA = 80  # the first with bf16 tensor cores and asynchronous copies
+# The main loops fuse the scale into a subtraction, whose rounding overflows at scores near 2**29.
+LARGEST_SCALE = 2.0**16
 
 
 def interpreting() -> bool:
@@ -26,7 +28,14 @@ def targets() -> tuple[Target, ...]:
     return (*gpus, Target(type="cpu", emulated=True)) if interpreting() else gpus
 
 
+def has_tensor_memory(device: Device) -> bool:
+    """Whether products of 64 rows or more keep their sums in 512 columns of a memory apart."""
+    return device.vendor == "nvidia" and 100 <= int(device.architecture.removeprefix("sm_")) < 120
+
+
 def shared_objections(problem: Problem) -> Iterator[str]:
+    if abs(scale := problem.args.scale) > LARGEST_SCALE:
+        yield f"`scale` must be at most {LARGEST_SCALE:g} in size, got {scale:g}"
     device = problem.device
     if device.type == "cuda" and device.vendor == "nvidia":
         if int(device.architecture.removeprefix("sm_")) < OLDEST_NVIDIA:

@@ -1,7 +1,7 @@
 """Compiles what a call would launch on a GPU that this machine need not have.
 
-    for kernel in aot.compile_call("sm_90", "floyd", q, k_ij, v_ij, k_jk, v_jk, mask=keep):
-        assert kernel.shared <= aot.DEVICES["sm_90"].shared_memory
+    kernels = aot.compile_call("sm_90", "floyd", q, k_ij, v_ij, k_jk, v_jk, mask=keep)
+    aot.assert_fit("sm_90", kernels)
 
 The call goes through `attn_dispatch.call` and Triton's own specialisation, in a worker process
 without the interpreter. Nothing runs.
@@ -25,20 +25,31 @@ import torch
 import attn_dispatch as ad
 from attn_dispatch._contract.device import KNOWN_DEVICES
 
+
+def _nvidia(name, architecture, shared_kib):
+    return dataclasses.replace(
+        KNOWN_DEVICES["a100"], name=name, architecture=architecture, shared_memory=shared_kib << 10
+    )
+
+
 DEVICES = {
     "sm_80": KNOWN_DEVICES["a100"],
-    "sm_86": dataclasses.replace(
-        KNOWN_DEVICES["a100"], name="NVIDIA A10", architecture="sm_86", shared_memory=99 << 10
-    ),
+    "sm_86": _nvidia("NVIDIA A10", "sm_86", 99),
+    "sm_89": _nvidia("NVIDIA L40", "sm_89", 99),
     "sm_90": KNOWN_DEVICES["h100"],
+    "sm_100": _nvidia("NVIDIA B200", "sm_100", 227),
+    "sm_120": _nvidia("NVIDIA GeForce RTX 5090", "sm_120", 99),
     "gfx942": KNOWN_DEVICES["mi300x"],
 }
+TENSOR_MEMORY_COLUMNS = 512
 
 
 class Compiled(NamedTuple):
     name: str
     shared: int
     """Bytes of shared memory for one block."""
+    tensor_memory: int
+    """Columns, on the cards that have it."""
     registers: int
     """For one thread."""
     spills: int
@@ -49,9 +60,15 @@ class Compiled(NamedTuple):
     """Equal for launches that share one compilation."""
 
     def __repr__(self):
-        return (
-            f"{self.name}(shared={self.shared}, registers={self.registers}, spills={self.spills})"
-        )
+        figures = ("shared", "tensor_memory", "registers", "spills")
+        return f"{self.name}({', '.join(f'{name}={getattr(self, name)}' for name in figures)})"
+
+
+def assert_fit(architecture, kernels):
+    """Triton compiles a kernel that is too large for its card, and refuses only to launch it."""
+    for kernel in kernels:
+        assert kernel.shared <= DEVICES[architecture].shared_memory, kernel
+        assert kernel.tensor_memory <= TENSOR_MEMORY_COLUMNS, kernel
 
 
 def compile_call(architecture, op, *tensors, **options):
@@ -138,4 +155,5 @@ def describe(kernel):
         assembly = usage = kernel.asm["amdgcn"]
         patterns = r"\.vgpr_count:\s*(\d+)", r"\.private_segment_fixed_size:\s*(\d+)"
     registers, spills = (int(re.search(pattern, usage)[1]) for pattern in patterns)
-    return Compiled(kernel.name, kernel.metadata.shared, registers, spills, assembly, kernel.hash)
+    memory = kernel.metadata.shared, getattr(kernel.metadata, "tmem_size", None) or 0
+    return Compiled(kernel.name, *memory, registers, spills, assembly, kernel.hash)

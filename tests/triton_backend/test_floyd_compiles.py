@@ -27,12 +27,17 @@ def model_call(size, head_size=64, dtype=torch.bfloat16):
         ("sm_80", 64, torch.float32, True),
         ("sm_86", 128, torch.bfloat16, True),
         ("sm_86", 128, torch.float32, True),
+        ("sm_89", 128, torch.bfloat16, True),
+        ("sm_100", 64, torch.bfloat16, False),
+        ("sm_100", 64, torch.float32, True),
+        ("sm_100", 128, torch.float32, True),
+        ("sm_120", 128, torch.bfloat16, True),
         ("gfx942", 128, torch.bfloat16, True),
         ("gfx942", 128, torch.float32, True),
     ],
     ids=str,
 )
-def test_the_hungriest_call_fits_in_shared_memory(architecture, head_size, dtype, biased):
+def test_the_hungriest_call_fits_the_card(architecture, head_size, dtype, biased):
     """With a full mask and fp32 scores. A bias brings smaller tiles, so some go without."""
     size = 128
     tensors, _ = model_call(size, head_size, dtype)
@@ -41,8 +46,7 @@ def test_the_hungriest_call_fits_in_shared_memory(architecture, head_size, dtype
     options["dropout_p"] = 0.1
     kernels = aot.compile_call(architecture, "floyd", *tensors, return_lse=True, **options)
     assert len(kernels) == 7
-    limit = aot.DEVICES[architecture].shared_memory
-    assert [kernel for kernel in kernels if kernel.shared > limit] == []
+    aot.assert_fit(architecture, kernels)
 
 
 @pytest.mark.parametrize("head_size", [40, 64])

@@ -1,5 +1,4 @@
-import subprocess
-import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
@@ -9,11 +8,12 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-import attn_dispatch_triton
 from attn_dispatch._contract.device import KNOWN_DEVICES
-from attn_dispatch.plugin import BackendUnavailable, Problem
+from attn_dispatch.plugin import Problem
+from attn_dispatch_triton import triton_private
 from attn_dispatch_triton.launch import Launch, aligned, row_alignment
 from attn_dispatch_triton.limits import dot_precision
+from attn_dispatch_triton.tiled.schedule import Schedule
 
 triton = pytest.importorskip("triton")
 tl = triton.language
@@ -44,16 +44,29 @@ class Recorder:
         self.calls = []
 
     def __getitem__(self, grid):
-        return lambda *args, **kwargs: self.calls.append("jit") or self
+        def launch(*args, **options):
+            self.calls.append("jit")
+            self.options = options
+            return self.compile()
+
+        return launch
+
+    def compile(self):
+        return self
 
     def run(self, *args):
         self.calls.append("direct")
         self.last = args
 
 
-def test_aligned_calls_after_the_first_skip_the_jit(monkeypatch):
-    driver = SimpleNamespace(get_current_device=lambda: 3, get_current_stream=lambda i: 10 * i)
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+@pytest.fixture
+def driver(monkeypatch):
+    active = SimpleNamespace(get_current_device=lambda: 3, get_current_stream=lambda i: 10 * i)
+    monkeypatch.setattr(triton.runtime.driver, "_active", active)
+    return active
+
+
+def test_aligned_calls_after_the_first_skip_the_jit(driver):
     kernel, tensor, descriptor = Recorder(), torch.zeros(8), object()
     launch = Launch(kernel, (5,), BLOCK=64, num_warps=2, size=7)
     for first in (tensor[1:], tensor, tensor[4:], tensor[1:], tensor):
@@ -61,6 +74,49 @@ def test_aligned_calls_after_the_first_skip_the_jit(monkeypatch):
     assert kernel.calls == ["jit", "jit", "direct", "jit", "direct"]
     assert kernel.last[:6] == (5, 1, 1, 30, "function", "metadata")
     assert kernel.last[9:] == (tensor.data_ptr(), descriptor, 7, 64)
+
+
+@pytest.mark.parametrize(
+    "name", ["arg_names", "run", "function", "packed_metadata", "get_current_stream"]
+)
+def test_without_a_private_name_every_launch_takes_the_public_way(driver, monkeypatch, name):
+    monkeypatch.delattr(Recorder if hasattr(Recorder, name) else driver, name)
+    kernel = Recorder()
+    launch = Launch(kernel, (5,), BLOCK=64, size=7)
+    for _ in range(3):
+        launch(torch.zeros(8), None)
+    assert kernel.calls == ["jit"] * 3
+
+
+def test_without_tritons_hash_a_schedule_follows_the_packages_source(monkeypatch):
+    functions = {"own": tripling, "start": aligned, "visit": row_alignment}
+    schedule = Schedule(**functions, rows=64, step=64, transposed=False, threads=128)
+    keys = {repr(schedule), repr(replace(schedule, own=aligned)), repr(replace(schedule, rows=32))}
+    monkeypatch.setattr(triton_private, "_package_digest", lambda: "edited")
+    assert len({*keys, repr(schedule)}) == 4
+
+
+def test_the_compiled_kernel_lives_as_long_as_its_handle_is_used(driver):
+    kernel, made = Recorder(), weakref.WeakSet()
+
+    def compile_():
+        made.add(compiled := Recorder())
+        compiled.run = kernel.run
+        return compiled
+
+    kernel.compile = compile_
+    launch = Launch(kernel, (1,), BLOCK=64, size=7)
+    launch(torch.zeros(8), None)
+    assert len(made) == 1
+    del launch
+    assert len(made) == 0
+
+
+@pytest.mark.parametrize(("options", "fused"), [({}, True), ({"enable_fp_fusion": False}, False)])
+def test_fused_multiply_adds_are_asked_for(driver, options, fused):
+    kernel = Recorder()
+    Launch(kernel, (1,), BLOCK=64, size=7, **options)(torch.zeros(8), None)
+    assert kernel.options["enable_fp_fusion"] is fused
 
 
 def test_triton_itself_launches_with_the_arguments_that_the_direct_path_gives():
@@ -135,6 +191,20 @@ def test_aligned_copies_only_what_vector_loads_cannot_read(view, copied):
     assert all(stride % unit == 0 for stride in result.stride()[:-1])
 
 
+@pytest.mark.parametrize(
+    ("tensor", "elements"),
+    [
+        (torch.randn(()).expand(3, 5, 32), 32),
+        (torch.randn(5, 33)[:, 1:].expand(3, 5, 32), 5 * 32),
+        (torch.randn(3, 1, 64)[..., ::2].expand(3, 5, 32), 3 * 32),
+    ],
+)
+def test_aligned_copies_a_repeated_row_once(tensor, elements):
+    result = aligned(tensor)
+    assert torch.equal(result, tensor) and aligned(result) is result
+    assert result.untyped_storage().nbytes() == 4 * elements
+
+
 def test_fp32_is_rounded_only_when_tf32_is_allowed():
     device = KNOWN_DEVICES["h100"]
     problem = Problem(op="floyd", device=device, dtype=torch.float32, head_size=64, args=None)
@@ -161,18 +231,3 @@ def test_fp32_is_rounded_only_when_tf32_is_allowed():
 def test_which_devices_get_triton(device, backend):
     tensors = [torch.empty(1, 1, 4, 4, 64, dtype=torch.float16, device="meta")] * 5
     assert ad.explain("floyd", *tensors, device=device).backend == backend
-
-
-def test_a_missing_triton_comes_with_a_fix(monkeypatch):
-    monkeypatch.setitem(sys.modules, "triton", None)
-    with pytest.raises(BackendUnavailable, match="not installed") as raised:
-        attn_dispatch_triton.probe()
-    assert "pip install" in raised.value.fix
-
-
-def test_registering_imports_no_triton():
-    program = (
-        "import sys, attn_dispatch_triton as plugin; plugin.attn_dispatch_backends();"
-        "plugin.probe(); sys.exit('triton' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

@@ -35,10 +35,11 @@ CALLS = {
 def test_kernels_fit_the_card(name, architecture):
     tensors, options = CALLS[name]
     attend, merge = aot.compile_call(architecture, "split_k", *tensors, **options)
-    assert max(attend.shared, merge.shared) <= aot.DEVICES[architecture].shared_memory
+    aot.assert_fit(architecture, (attend, merge))
     if architecture.startswith("sm_"):
         assert "cp.async.cg.shared.global" in attend.assembly  # 16 bytes at a time
-        assert ("griddepcontrol.wait" in merge.assembly) == (architecture == "sm_90")
+        overlaps = architecture in ("sm_90", "sm_100", "sm_120")
+        assert ("griddepcontrol.wait" in merge.assembly) == overlaps
 
 
 def test_sizes_strides_and_scalars_share_one_compilation():

@@ -15,11 +15,11 @@ def qkv(tokens, size, dtype, batch=1, heads=2, kv_heads=2):
     return [empty(batch, count, tokens, size, dtype=dtype) for count in (heads, kv_heads, kv_heads)]
 
 
-def blocks(tokens=640, block_size=64, **shape):
+def blocks(tokens=640, block_size=64, size=128, dtype=torch.bfloat16, **shape):
     count = -(-tokens // block_size)
     options = {"block_size": block_size, "kv_block_sizes": torch.ones(count, dtype=torch.int32)}
     mask = torch.ones(1, count, count, dtype=torch.bool)
-    return "block_sparse", [*qkv(tokens, 128, torch.bfloat16, **shape), mask], options
+    return "block_sparse", [*qkv(tokens, size, dtype, **shape), mask], options
 
 
 def tiles(canvas=(12, 16, 24), window=(1, 1, 3), text=0, **shape):
@@ -53,12 +53,25 @@ CALLS = {
     "widest fp32": chunks(256, torch.float32),
 }
 TARGETS = [(name, card) for name in CALLS for card in ("sm_80", "sm_90", "gfx942")]
+# The calls that come nearest to the limits of the other cards.
+CALLS |= {
+    "widest blocks": blocks(block_size=128, size=256),
+    "fp32": blocks(size=64, dtype=torch.float32),
+}
+TARGETS += [("widest fp32", card) for card in ("sm_86", "sm_120")]
+TARGETS += [("sliding_tile", card) for card in ("sm_89", "sm_100", "sm_120")]
+TARGETS += [
+    ("widest blocks", "sm_90"),
+    ("widest blocks", "sm_100"),
+    ("widest", "sm_100"),
+    ("fp32", "sm_100"),
+]
 
 
-@pytest.mark.parametrize(("name", "architecture"), [*TARGETS, ("widest fp32", "sm_86")])
+@pytest.mark.parametrize(("name", "architecture"), TARGETS)
 def test_kernels_fit_the_card(name, architecture):
     kernels = compiled(architecture, CALLS[name])
-    assert max(kernel.shared for kernel in kernels) <= aot.DEVICES[architecture].shared_memory
+    aot.assert_fit(architecture, kernels)
     main_loops(kernels)
 
 

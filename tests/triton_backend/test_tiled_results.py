@@ -173,7 +173,7 @@ def test_limits_are_refused_with_their_reason():
     with pytest.raises(ad.NoBackendError, match="block_size must be one of"):
         ad.block_sparse(**call, backend="triton")
     with pytest.raises(ad.NoBackendError, match="window must be at most 256"):
-        ad.sliding_chunk_2d(**image(make, (2, 2), 257), backend="triton")
+        ad.sliding_chunk_2d(**image(make, (1, 257), 257), backend="triton")
     call = image(make, (2, 2), 33, biases=BIASES[:1])
     call["rel_bias"].requires_grad_()
     with pytest.raises(ad.NoBackendError, match="gradient of rel_bias needs a window of at most"):

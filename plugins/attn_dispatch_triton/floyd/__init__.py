@@ -1,15 +1,27 @@
 """Pivotal attention as stages of matrix products that meet in a bounded workspace."""
 
 import functools
+from collections.abc import Iterator
 
 import torch
 
-from attn_dispatch.plugin import lazy
+from attn_dispatch.plugin import Problem, lazy
 from attn_dispatch_triton.limits import RANK, triton_kernel
 
 _OPTIONS = frozenset({"mask", "bias", "softcap", "dropout_p"})
+# Scores are divided by the softcap and multiplied by it, in fp32.
+SOFTCAPS = 2.0**-64, 2.0**64
 
-_kernel = functools.partial(triton_kernel, op="floyd", head_sizes=range(1, 129), deterministic=True)
+
+def _objections(problem: Problem) -> Iterator[str]:
+    softcap, (least, most) = problem.args.softcap, SOFTCAPS
+    if softcap is not None and not least <= softcap <= most:
+        yield f"`softcap` must be from {least:.2g} to {most:.2g}, got {softcap:g}"
+
+
+_kernel = functools.partial(
+    triton_kernel, op="floyd", head_sizes=range(1, 129), deterministic=True, check=_objections
+)
 # Holding the k_jk scores in 16 bits saves a third of the forward's workspace traffic. The LSE then
 # belongs to those rounded scores, so it is never handed out. Beside fp16 inputs that rounding is
 # not small enough: it can make the result twice as wrong as the plain formula's.

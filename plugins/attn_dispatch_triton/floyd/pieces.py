@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from attn_dispatch.plugin import FloydArgs, Problem
+from attn_dispatch.plugin import FloydArgs, Problem, unexpanded
 from attn_dispatch_triton.floyd import tiles
 
 # A workspace may always take this many bytes. Smaller pieces have more launches and idle tails.
@@ -65,7 +65,8 @@ def pieces(problem: Problem, axis: str, bytes_per_score: int, budget_in_inputs: 
     if key not in problem.memo:
         args = problem.args
         batch, heads, ni, nk, nj = args.score_shape
-        largest = max(tensor.numel() for tensor in args[:5]) * problem.dtype.itemsize
+        # The output is as large as `q`, expanded or not.
+        largest = max(tensor.nbytes for tensor in (args.q, *map(unexpanded, args[1:5])))
         scores = max(budget_in_inputs * largest, SMALLEST_BUDGET) // bytes_per_score
         padded_nj = -(-nj // RUN) * RUN
         whole_heads = scores // (ni * nk * padded_nj)

@@ -147,7 +147,9 @@ def ij_gradients(
         scores, slope = cap_and_bias(
             scores, UNIT, softcap, bias, bias_strides, head, heads, i, k, j
         )
-        probability = tl.where(seen, exp(scores - row_lse, UNIT), 0.0)
+        # A huge score can pass an LSE that was rounded otherwise.
+        exponent = tl.minimum(scores - row_lse, 0.0, tl.PropagateNan.ALL)
+        probability = tl.where(seen, exp(exponent, UNIT), 0.0)
         grad_weight = load_scores(grad_scores, sheet, k, j).to(tl.float32)
         grad_weight = dot(upstream, values, grad_weight, PRECISION, TRANSPOSE_B=True)
         weight = probability

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from triton import cdiv
 
 from attn_dispatch.plugin import Problem
+from attn_dispatch_triton.limits import has_tensor_memory
 
 
 class Tiling(NamedTuple):
@@ -88,6 +89,8 @@ def _table(problem: Problem) -> Tilings:
     needed = _WIDE_FP32_SHARED_MEMORY if fp32 and wide else _AMPLE_SHARED_MEMORY
     if 0 < problem.device.shared_memory < needed:
         return _LEAN_FP32 if fp32 else _LEAN
+    if fp32 and wide and has_tensor_memory(problem.device):
+        return _LEAN_FP32  # The six products of taller tiles would overflow it.
     if fp32:
         return _LEAN._replace(ij_gradients=_FP32.ij_gradients) if wide else _FP32
     if problem.args.bias is not None:

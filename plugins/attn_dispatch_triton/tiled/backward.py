@@ -24,6 +24,12 @@ from attn_dispatch_triton.tiled.tiles import (
 
 
 @triton.jit
+def weights_of(exponents):
+    """Capped at 1: the rounding of a huge LSE or score would multiply a weight by powers of 2."""
+    return tl.exp2(tl.minimum(exponents, 0.0, tl.PropagateNan.ALL))
+
+
+@triton.jit
 def statistics_of(statistics, matrix, queries):
     """One head's pairs of base-2 LSE and delta, in a `[B, H, 1 + Sq, 2]` tensor.
 
@@ -86,7 +92,7 @@ def _walk(
         scores -= lse
         if S.bias is None and not S.transposed:
             scores = masked(scores, visit)
-        weights = tl.exp2(scores)
+        weights = weights_of(scores)
         grad_weights = tl.dot(owned[1], value_side.T, input_precision=PRECISION)
         if S.transposed:
             value_sum = tl.dot(

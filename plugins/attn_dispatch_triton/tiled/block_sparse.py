@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attn_dispatch.plugin import BlockSparseArgs, Problem, Result, Upstream
+from attn_dispatch.plugin import BlockSparseArgs, Problem, Result, Upstream, unexpanded
 from attn_dispatch_triton.launch import Launch
 from attn_dispatch_triton.tiled.driver import (
     Pass,
@@ -119,9 +119,9 @@ def _lengths(args: BlockSparseArgs, stage: Stage) -> tuple[int, int]:
 
 def _lists_shape(args: BlockSparseArgs, stage: Stage, step: int) -> tuple[int, int, int, int]:
     own, visited = _lengths(args, stage)
-    batch, heads = args.block_mask.shape[:2]
+    batch, heads = unexpanded(args.block_mask).shape[:2]
     if args.kv_block_sizes is not None:
-        batch = max(batch, args.kv_block_sizes.shape[0])
+        batch = max(batch, unexpanded(args.kv_block_sizes).shape[0])
     return batch, heads, -(-own // args.block_size), HEADER.value + -(-visited // step) + 1
 
 
@@ -152,7 +152,7 @@ def _lists(problem: Problem, args: BlockSparseArgs, stage: Stage) -> Tables:
     key = _lists, stage
     if key not in problem.memo:
         step = described(problem, _describe, stage).tiling.step
-        shape = batch, heads, blocks, capacity = _lists_shape(args, stage, step)
+        shape = batch, heads, blocks, capacity = _lists_shape(problem.args, stage, step)
         transposed = stage is Stage.KEYS
         mask = args.block_mask.mT if transposed else args.block_mask
         sizes = (heads, args.block_size, step, *_lengths(args, stage), capacity, transposed)

@@ -120,7 +120,13 @@ def _prepare(
 ) -> _Prepared:
     """The cached launch of a main loop. `flags` are run-time values that follow its sizes."""
     precision = dot_precision(problem)
-    key = (kernel.fn, work.geometry, precision, *flags, *[tensor.stride() for tensor in strided])
+    key = (
+        kernel.__name__,
+        work.geometry,
+        precision,
+        *flags,
+        *[tensor.stride() for tensor in strided],
+    )
     if key not in problem.memo:
         batch, heads, queries, _ = problem.args.q.shape
         kv_heads = problem.args.k.shape[1]
@@ -156,17 +162,17 @@ def _partials(like: Tensor, work: Pass, *shape: int) -> Tensor:
 
 
 def _combine(problem: Problem, kernel: Any, work: Pass, results: Sequence[Tensor]) -> Launch:
-    if kernel.fn not in problem.memo:
+    if kernel.__name__ not in problem.memo:
         batch, heads, queries, _ = problem.args.q.shape
         sizes = (heads, problem.args.k.shape[1], queries, width(problem))
-        problem.memo[kernel.fn] = Launch(
+        problem.memo[kernel.__name__] = Launch(
             kernel,
             (batch * heads * work.shared_rows,),
             **layout_arguments(problem, results),
             sizes=hidden((*sizes, work.shared_rows, work.parts)),
             PARTS=MOST_PARTS,
         )
-    launch: Launch = problem.memo[kernel.fn]
+    launch: Launch = problem.memo[kernel.__name__]
     return launch
 
 

@@ -9,6 +9,7 @@ the other way round, and the schedule is *transposed*.
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ import triton
 import triton.language as tl
 
 from attn_dispatch_triton.tiled.tiling import Stage, Tiling
+from attn_dispatch_triton.triton_private import source_key
 
 
 class Rows(NamedTuple):
@@ -67,7 +69,15 @@ class Schedule:
     @property
     def cache_key(self) -> str:
         """Triton files compiled kernels under this, so it must follow the functions' source."""
-        return repr([getattr(field, "cache_key", field) for field in vars(self).values()])
+        return repr([_key_of(field) for field in vars(self).values()])
+
+    def __repr__(self) -> str:
+        """What Triton uses if it does not look for `cache_key`."""
+        return f"Schedule({hashlib.sha256(self.cache_key.encode()).hexdigest()})"
+
+
+def _key_of(field: object) -> object:
+    return source_key(field) if callable(field) else field
 
 
 def schedule_for(stage: Stage, tiling: Tiling, **fields: Any) -> Schedule:

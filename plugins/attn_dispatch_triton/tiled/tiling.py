@@ -6,6 +6,7 @@ import enum
 from typing import NamedTuple
 
 from attn_dispatch.plugin import Problem
+from attn_dispatch_triton.limits import has_tensor_memory
 
 SMALLEST_DOT = 16
 LONGEST_STEP = 128
@@ -70,6 +71,9 @@ def _fastest(problem: Problem, stage: Stage, span: int, biased: bool) -> Tiling:
     descriptors = hopper and not single and size >= 64 and span % 64 == 0
     if single:
         tiling = _SINGLE[size][min(stage, Stage.KEYS)]
+        if stage is Stage.KEYS and size > 32 and has_tensor_memory(problem.device):
+            # The sums of four split products would overflow it. Those of fewer rows use registers.
+            tiling = tiling._replace(rows=min(tiling.rows, 32))
     elif stage is Stage.BIAS:
         tiling = Tiling(64, 64, 4, 3, 168) if size == 32 else Tiling(64, 64, 4, 2)
     elif biased and size in _HALF_BIASED:
@@ -89,6 +93,8 @@ def _shared_bytes(problem: Problem, stage: Stage, tiling: Tiling) -> int:
     tokens = owned + 2 * tiling.stages * tiling.step
     if problem.dtype.itemsize == 4:
         tokens += owned // 2 + 3 * tiling.step  # the 16-bit pieces of split products
+    elif stage in (Stage.QUERIES, Stage.KEYS) and has_tensor_memory(problem.device):
+        tokens += 2 * tiling.step  # products there run on into the next step
     return tokens * padded_head_size(problem.head_size) * problem.dtype.itemsize + 3072
 
 
