@@ -16,6 +16,8 @@ _INFER_DECODE_KEYS = 262_144
 _INFER_LENGTH = 20_971_520
 
 _FLOYD_HEAD_SIZES = (32, 64, 128)
+# The vendor's scores are fp32, in which a scale must neither round to 0 nor overflow them.
+_SCALES = 2.0**-126, 2.0**64
 
 # Estimates, not measurements. `reference` multiplies in fp32 and makes about this many passes
 # over the scores, where the fused op multiplies in 16 bits and makes one.
@@ -40,7 +42,14 @@ def _at_most(what: str, size: int, most: int) -> Iterator[str]:
         yield f"takes at most {most:,} {what}, not {size:,}"
 
 
+def _check_scale(problem: Problem) -> Iterator[str]:
+    scale, (least, most) = problem.args.scale, _SCALES
+    if scale and not least <= abs(scale) <= most:
+        yield f"takes a `scale` of 0, or from {least:.2g} to {most:.2g} in size, not {scale:g}"
+
+
 def check_floyd(problem: Problem) -> Iterator[str]:
+    yield from _check_scale(problem)
     args: FloydArgs = problem.args
     batch, heads, *sizes = args.score_shape
     padded = floyd_padded_sizes(args)
@@ -56,6 +65,7 @@ def check_floyd(problem: Problem) -> Iterator[str]:
 
 
 def check_tiled(problem: Problem) -> Iterator[str]:
+    yield from _check_scale(problem)
     args = problem.args
     # A tile may visit every key, and block_sparse gathers whole blocks.
     keys = args.k.shape[2]
@@ -65,6 +75,7 @@ def check_tiled(problem: Problem) -> Iterator[str]:
 
 
 def check_split_k(problem: Problem) -> Iterator[str]:
+    yield from _check_scale(problem)
     args = problem.args
     _, heads, queries, _ = args.q.shape
     yield from _at_most("heads", heads, HEADS)

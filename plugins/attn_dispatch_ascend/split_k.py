@@ -18,7 +18,8 @@ _RIGHT_DOWN_CAUSAL = 3
 @functools.cache
 def _causal_mask(device: torch.device) -> Tensor:
     """The one mask that the vendor's causal modes take, whatever the lengths."""
-    return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)
+    with torch.inference_mode(False):  # It is kept for calls in any mode.
+        return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)
 
 
 def _host_ranges(args: SplitKArgs) -> tuple[list[int], list[int]]:

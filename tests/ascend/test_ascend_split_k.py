@@ -6,7 +6,7 @@ import attn_dispatch as ad
 from attn_dispatch.testing import Maker
 from attn_dispatch.testing.cases._common import heads_inside
 from attn_dispatch.testing.cases.split_k import cache, paged
-from attn_dispatch_ascend import caches, limits
+from attn_dispatch_ascend import caches, limits, split_k
 
 
 def by_token(call):
@@ -81,3 +81,11 @@ def test_the_backward_is_references(npu):
     call["q"].requires_grad_()
     choice = ad.explain("split_k", **call)
     assert (choice.backend, choice.backward_backend) == ("ascend", "reference")
+
+
+def test_the_kept_mask_is_an_ordinary_tensor_whatever_mode_made_it(npu):
+    split_k._causal_mask.cache_clear()
+    with torch.inference_mode():
+        ad.split_k(**cache(Maker(torch.float16, "cpu"), 40, [40], queries=3), backend="ascend")
+    [(_, arguments)] = npu
+    assert not arguments["atten_mask"].is_inference()
