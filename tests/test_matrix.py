@@ -1,5 +1,7 @@
 """Every backend on the devices here: the conformance cases, and seeded random ones."""
 
+import re
+
 import pytest
 
 from attn_dispatch.testing import cells, run_cell
@@ -13,10 +15,35 @@ MATRIX = [
 ]
 RANDOM = cells(backend="reference", random=30) + cells(backend="triton,sm90", random=3)
 
+# A cell's name, and the reason that it may be declined for. Any other refusal fails, since it would
+# leave a kernel unchecked.
+REFUSALS = {
+    r"-(triton|sm90|ascend)-.*-float64-": r"not torch\.float64",
+    r"-triton-cpu-bfloat16-": "interpreter computes bfloat16 wrongly",
+    r"^split_k-.*-(triton|ascend)-.*-backward": "has no backward for split_k",
+    r"^floyd-(bias|known_biased_mean|random_\d+)-triton-.*-backward": "no gradient for `bias`",
+    r"^block_sparse-(short_blocks_24|huge_block)-(triton|sm90)-": "block_size",
+    r"-sm90-.*-float32-": r"not torch\.float32",
+    r"-head_size_(16|20|48|256)-sm90-": "takes head sizes",
+    r"-sm90-": "its CUDA library was not built",  # tests/sm90 fails if it should have been
+    r"-ascend-": r"not torch\.float32|does not support `|mask that varies|through the LSE",
+}
+# These serve hardware that the machine may lack. `triton` has its interpreter.
+NEEDS_HARDWARE = ("sm90", "ascend")
+
+
+def is_expected(outcome):
+    if outcome.status == "no-hardware":
+        return outcome.cell.backend in NEEDS_HARDWARE
+    return outcome.status == "declined" and any(
+        re.search(name, str(outcome.cell)) and re.search(reason, outcome.reason)
+        for name, reason in REFUSALS.items()
+    )
+
 
 @pytest.mark.parametrize("cell", MATRIX + RANDOM, ids=str)
 def test_cell(cell):
     outcome = run_cell(cell)
-    if outcome.status in ("declined", "no-hardware") and cell.backend != "reference":
+    if is_expected(outcome):
         pytest.skip(f"{outcome.status}: {outcome.reason}")
-    assert outcome.status in ("passed", "interpreted"), outcome.reason
+    assert outcome.status in ("passed", "interpreted"), f"{outcome.status}: {outcome.reason}"

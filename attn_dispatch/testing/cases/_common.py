@@ -25,6 +25,11 @@ def channels_outside(tensor: Tensor) -> Tensor:
     return tensor.mT.contiguous().mT
 
 
+def repeated_head(tensor: Tensor) -> Tensor:
+    """The first head for all, with stride 0, at an address that vector loads cannot read."""
+    return offset_by_one(tensor[:, :1]).expand_as(tensor)
+
+
 def far_apart(call: Mapping[str, Any]) -> dict[str, Any]:
     """The same values in one buffer, spread along axis 2 so that offsets pass 2^31."""
     names = [name for name in _VALUES if name in call]
@@ -72,6 +77,12 @@ def shared_cases(call: Callable[..., Mapping[str, Any]], most_channels: int) -> 
     yield Case("misaligned", lambda m: relaid(call(m), offset_by_one), grad_out=offset_by_one)
     yield Case(
         "channels_outside", lambda m: relaid(call(m), channels_outside), grad_out=channels_outside
+    )
+    yield Case(
+        "expanded",
+        lambda m: relaid(call(m), repeated_head),
+        dtypes=(HALF,),
+        grad_out=lambda grad: channels_outside(grad[:, :, :1]).expand_as(grad),
     )
     yield Case(
         "large_logits",

@@ -47,6 +47,12 @@ def _short_blocks(make: Maker, block_size: int) -> dict[str, Any]:
     return with_valid_sizes(call, make.ints([block_size - 3, 5, block_size], torch.int64))
 
 
+def _expanded_mask(make: Maker) -> dict[str, Any]:
+    mask = make.ints([[1, 0], [1, 1]]).bool().expand(2, 2, 2, 2)
+    call = make.qkv(2, 2, 128, 64) | {"block_mask": mask}
+    return with_valid_sizes(call, make.ints([[64, 9], [30, 64]]))
+
+
 def _blocks(make: Maker, shape: tuple[int, ...], mask: tuple[int, ...], p: float, **kv: int) -> Any:
     return make.qkv(*shape, **kv) | {"block_mask": make.chance(*mask, p=p)}
 
@@ -70,6 +76,14 @@ def cases() -> Iterator[Case]:
         (HALF,),
     )
     yield Case("short_blocks_24", lambda m: _short_blocks(m, 24), (HALF,))
+    yield Case(
+        "huge_block",
+        lambda m: with_valid_sizes(
+            _blocks(m, (1, 2, 70, 64), (2, 1, 1), 1) | {"block_size": 2**31 - 1}, m.ints([41])
+        ),
+        (HALF,),
+    )
+    yield Case("expanded_mask", _expanded_mask, (HALF,))
     yield Case(
         "real_magnitudes",
         lambda m: _blocks(m, (1, 1, 256, 128), (1, 4, 4), 1, std=16),

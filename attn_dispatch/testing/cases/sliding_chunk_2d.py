@@ -64,6 +64,16 @@ def cases() -> Iterator[Case]:
     yield Case("window_1", lambda m: image(m, (3, 5), 1), (HALF,))
     yield Case("window_12", lambda m: image(m, (12, 26), 12), (HALF,))
     yield Case("window_past_grid", lambda m: image(m, (3, 5), 7), (HALF,))
+    yield Case(
+        "biases_past_grid",
+        lambda m: image(m, (3, 4), 6, batch=2, num_global=1, biases=BIASES),
+        (HALF,),
+    )
+    yield Case(
+        "huge_window",
+        lambda m: image(m, (3, 5), 2**31 - 1, "exact", num_global=1, biases=BIASES[1:]),
+        (HALF,),
+    )
     yield Case("longformer", lambda m: image(m, (14, 14), 7, head_size=48), (HALF, BRAIN))
     yield Case(
         "unit_scale",

@@ -104,7 +104,7 @@ def cases() -> Iterator[Case]:
         )
         for name in _ALONE
     )
-    yield from map(_split, (1, 3, 1000))
+    yield from map(_split, (1, 3, 1000, 2**31 - 1))
     yield Case(
         "paged", lambda m: paged(m, cache(m, 160, [160, 17, 0]), 16), quick=True, replay=True
     )
