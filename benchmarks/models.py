@@ -1,4 +1,4 @@
-"""Times a FloydNet block's train step and `video_sparse_attn` beside the originals, on a GPU.
+"""Times FloydNet's train step and `video_sparse_attn` beside the originals, on a GPU.
 
 Both sides run the same model on the same random data; only the import differs.
 """
@@ -35,6 +35,14 @@ HEAD_SIZES = {"floydnet": 64, "fastvideo": 128}
 ROUNDS = 3
 # Two bf16 computations of the same thing lie about 0.5% apart.
 LARGEST_GAP = 0.02
+# Inductor warms a CUDA graph up in one step and records it in the next.
+WARMING_STEPS = 3
+STEP_MODES = {
+    "eager": "eager",
+    "compiled": "default",
+    "reduce-overhead": "reduce-overhead",
+    "captured": "captured",
+}
 
 
 class Race(NamedTuple):
@@ -43,42 +51,63 @@ class Race(NamedTuple):
     peer: str
     theirs: Step
     ours: Step
+    replayed: bool = False
 
 
-def floydnet_block(batch: int, heads: int, nodes: int, compiled: bool = False) -> Iterator[Race]:
-    """Forward, backward and AdamW for a `PivotalAttentionBlock` on padded graphs, in bf16."""
+def floydnet_blocks(
+    batch: int, heads: int, nodes: int, blocks: int = 1, mode: str = "eager"
+) -> Iterator[Race]:
+    """Forward, backward and AdamW for `PivotalAttentionBlock`s on padded graphs, in bf16.
+
+    `mode` is "eager", a mode of `torch.compile`, or "captured": compiled, then captured by hand.
+    """
     import floydnet as original
 
     width = heads * HEAD_SIZES["floydnet"]
-    start = original.PivotalAttentionBlock(width, heads).to(DEVICE)
-    # It starts at zero, which would hide the attention from the check.
-    torch.nn.init.xavier_uniform_(start.c_proj.weight)
-    x = torch.randn(batch, nodes, nodes, width, device=DEVICE, requires_grad=True)
-    upstream = torch.randn_like(x)
+    layers = (original.PivotalAttentionBlock(width, heads) for _ in range(blocks))
+    start = torch.nn.ModuleList(layers).to(DEVICE)
+    for block in start:  # It starts at zero, which would hide the attention from the check.
+        torch.nn.init.xavier_uniform_(block.c_proj.weight, gain=blocks**-0.5)
+    data = torch.randn(batch, nodes, nodes, width, device=DEVICE)
+    upstream = torch.randn_like(data)
     sizes = torch.randint(9 * nodes // 10, nodes, (batch, 1), device=DEVICE)
     absent = torch.arange(nodes, device=DEVICE) >= sizes
     mask = absent[:, None, :, None, None] | absent[:, None, None, None, :]
 
+    def through(stack: torch.nn.ModuleList, x: Tensor, mask: Tensor) -> Tensor:
+        for block in stack:
+            x = block(x, mask)
+        return x
+
     def training(attention: Callable[..., Tensor]) -> Step:
-        block = copy.deepcopy(start)
-        optimizer = torch.optim.AdamW(block.parameters(), 1e-5, fused=True)
-        forward = torch.compile(block, fullgraph=True, dynamic=False) if compiled else block
+        stack, x = copy.deepcopy(start), data.clone().requires_grad_()
+        by_hand = mode == "captured"
+        optimizer = torch.optim.AdamW(stack.parameters(), 1e-5, fused=True, capturable=by_hand)
+        forward = through
+        if mode != "eager":
+            forward = torch.compile(
+                through, fullgraph=True, dynamic=False, mode="default" if by_hand else mode
+            )
 
         def step() -> list[Tensor]:
             original.transformer.pivotal_attention = attention
+            if mode == "reduce-overhead":
+                torch.compiler.cudagraph_mark_step_begin()
             with torch.autocast(DEVICE, torch.bfloat16):
-                out = forward(x, mask)
+                out = forward(stack, x, mask)
             out.backward(upstream)
             optimizer.step()
-            results = [out.detach(), block.c_qkv.weight.grad, block.c_proj.weight.grad]
+            results = [out.detach(), stack[0].c_qkv.weight.grad, stack[0].c_proj.weight.grad]
             optimizer.zero_grad()
             x.grad = None
             return results
 
-        return step
+        return timing.captured(step) if by_hand else step
 
     steps = training(original.pivotal_attention), training(floydnet.pivotal_attention)
-    yield Race("floydnet_block", "train", "floydnet-compiled" if compiled else "floydnet", *steps)
+    model = "floydnet_block" if blocks == 1 else f"floydnet_{blocks}_blocks"
+    peer = "floydnet" if mode == "eager" else "floydnet-compiled"
+    yield Race(model, "train", peer, *steps, replayed=mode in ("reduce-overhead", "captured"))
 
 
 def video_sparse_attn(heads: int, canvas: tuple[int, ...], topk: int) -> Iterator[Race]:
@@ -111,12 +140,17 @@ def video_sparse_attn(heads: int, canvas: tuple[int, ...], topk: int) -> Iterato
 
 
 WORKLOADS: dict[str, Callable[[], Iterator[Race]]] = {
-    "tsp100": partial(floydnet_block, batch=1, heads=6, nodes=100),
-    "tsp200": partial(floydnet_block, batch=1, heads=6, nodes=200),
-    "molecules": partial(floydnet_block, batch=48, heads=4, nodes=40),
-    "n512": partial(floydnet_block, batch=1, heads=6, nodes=512),
-    "tsp200-compiled": partial(floydnet_block, batch=1, heads=6, nodes=200, compiled=True),
-    "n512-compiled": partial(floydnet_block, batch=1, heads=6, nodes=512, compiled=True),
+    "tsp100": partial(floydnet_blocks, batch=1, heads=6, nodes=100),
+    "tsp200": partial(floydnet_blocks, batch=1, heads=6, nodes=200),
+    "molecules": partial(floydnet_blocks, batch=48, heads=4, nodes=40),
+    "n512": partial(floydnet_blocks, batch=1, heads=6, nodes=512),
+    "tsp200-compiled": partial(floydnet_blocks, batch=1, heads=6, nodes=200, mode="default"),
+    "n512-compiled": partial(floydnet_blocks, batch=1, heads=6, nodes=512, mode="default"),
+    **{
+        f"n{nodes}-{name}": partial(floydnet_blocks, 1, heads=6, nodes=nodes, blocks=8, mode=mode)
+        for nodes in (64, 200)
+        for name, mode in STEP_MODES.items()
+    },
     "480p": partial(video_sparse_attn, heads=12, canvas=(16, 28, 52), topk=73),
     "480p-ragged": partial(video_sparse_attn, heads=12, canvas=(21, 30, 52), topk=125),
     "720p": partial(video_sparse_attn, heads=40, canvas=(20, 48, 80), topk=120),
@@ -125,7 +159,11 @@ WORKLOADS: dict[str, Callable[[], Iterator[Race]]] = {
 
 def check(race: Race) -> float:
     """Warms both sides, and returns the largest relative gap between their results."""
-    pairs = zip(race.ours(), race.theirs(), strict=True)
+    # The next step of either side may overwrite what a CUDA graph returned.
+    ours, theirs = ([result.clone() for result in step()] for step in (race.ours, race.theirs))
+    for step in (race.ours, race.theirs) * WARMING_STEPS:
+        step()
+    pairs = zip(ours, theirs, strict=True)
     gaps = [(a - b).norm(dtype=torch.float32) / b.norm(dtype=torch.float32) for a, b in pairs]
     gap = torch.stack(gaps).max().item()
     if not gap <= LARGEST_GAP:
@@ -148,7 +186,8 @@ def measure(workload: str, race: Race, gap: float, seconds: float) -> Iterator[R
             name,
             ms=statistics.median(medians),
             repeats=sum(repeats),
-            peak_bytes=timing.peak_bytes(step, DEVICE),
+            # A CUDA graph took its memory beforehand.
+            peak_bytes=None if race.replayed else timing.peak_bytes(step, DEVICE),
             error=gap if name == AUTO else None,
         )
 

@@ -94,7 +94,7 @@ def _backward_as_op(plan: Plan, args: Any, result: Result, *upstream: Tensor | N
         if arg.role == "seed":
             seed = tensor
         elif tensor is not None:
-            named[arg.name] = without_rank(tensor, plan.ranks.get(arg.name, arg.ndim))
+            named[arg.name] = without_rank(tensor, plan.ranks[arg.name])
     packed = pack(plan.spec.name, named, plan.gradients, None)
     given = [None if grad is None else in_memory(grad, "a gradient") for grad in upstream]
     ticket = pins.ticket_for(plan.conditions)

@@ -14,6 +14,7 @@ from attn_dispatch._contract.kernel import KernelId, Problem, Result, Upstream
 from attn_dispatch._contract.tensors import capturing, dense_strides, meta_like
 from attn_dispatch._runtime.arguments import Arguments
 from attn_dispatch._runtime.binding import Call
+from attn_dispatch._runtime.indices import from_literal
 from attn_dispatch._runtime.memory import in_memory
 from attn_dispatch._runtime.torch_private import empty_on_current_gpu, profiling
 from attn_dispatch._select import registry
@@ -89,7 +90,11 @@ class Plan(Arguments):
         # With these, the call can be written out again from its Args.
         self.gradients = call.gradients
         self.options = {n: v for n, v in call.named.items() if n not in self.tensor_names}
-        self.ranks = {n: v.ndim for n, v in call.named.items() if isinstance(v, Tensor)}
+        self.ranks = {
+            name: (value if isinstance(value, Tensor) else from_literal(name, value)).ndim
+            for name in self.tensor_names
+            if (value := call.named.get(name)) is not None
+        }
         self._problems = {_strides(meta[: self.tensor_count]): problem}
 
         self.out_layout, self.lse_layout = map(_layout, spec.new_result(meta._asdict())[:2])

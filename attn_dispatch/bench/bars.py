@@ -138,6 +138,13 @@ def _dispatch() -> Iterator[Bar]:
                 yield Bar(op, name, mode, AUTO, "time", 1.05, ("triton", "sm90"))
 
 
+def _compiled_models() -> Iterator[Bar]:
+    for nodes in (64, 200):
+        for mode, limit in (("compiled", 1.0), ("reduce-overhead", 1.05)):
+            name, rivals = f"n{nodes}-{mode}", ("floydnet-compiled",)
+            yield Bar("floydnet_8_blocks", name, TRAIN, AUTO, "speed", limit, rivals)
+
+
 def _cpu() -> Iterator[Bar]:
     for mode in (FORWARD, TRAIN):
         yield Bar("floyd", "tsp100", mode, "reference", "speed", 1.0, ("floydnet",))
@@ -157,6 +164,7 @@ BARS: dict[str, tuple[Bar, ...]] = {
         *_sliding_chunk(),
         *_split_k(),
         *_dispatch(),
+        *_compiled_models(),
     ),
     "cpu": tuple(_cpu()),
 }

@@ -8,11 +8,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 Step = Callable[[], object]
+T = TypeVar("T")
 
 FEWEST_REPEATS = 3
 MOST_REPEATS = 500
@@ -121,7 +123,7 @@ def peak_bytes(step: Step, device: str) -> int:
     return peak
 
 
-def captured(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+def captured(forward: Callable[[], T]) -> Callable[[], T]:
     """A warm `forward` as the replay of a CUDA graph."""
     graph = torch.cuda.CUDAGraph()
     side = torch.cuda.Stream()
@@ -131,7 +133,7 @@ def captured(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
     with torch.cuda.graph(graph, stream=side):
         out = forward()
 
-    def replay() -> Tensor:
+    def replay() -> T:
         graph.replay()
         return out
 

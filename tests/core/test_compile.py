@@ -1,11 +1,16 @@
+import contextlib
+
 import numpy as np
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from helpers import OPS, backend, kernel, leaves, sample
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import attn_dispatch as ad
+from attn_dispatch._runtime import pins
 from attn_dispatch._runtime.traced import forward_arguments
 from attn_dispatch.testing.cases._common import heads_inside, relaid
 
@@ -162,3 +167,120 @@ def test_a_misspelt_option_raises_our_error_from_compiled_code():
     compiled = torch.compile(lambda call: ad.call("split_k", **call, casual=True), backend="eager")
     with pytest.raises(ad.InvalidInputError, match="Did you mean 'causal'"):
         compiled(sample("split_k"))
+
+
+def rounding_pair(log):
+    return [kernel(direction=d, private_lse=True, log=log) for d in ("forward", "backward")]
+
+
+@pytest.mark.parametrize("tracer", ["compile", "export"])
+@pytest.mark.parametrize("change", ["a better one comes", "it leaves"])
+def test_the_backward_is_the_partner_of_the_forward_that_ran(tracer, change):
+    class Model(torch.nn.Module):
+        def forward(self, call):
+            return ad.floyd(**call)
+
+    log, call = [], sample("floyd", grad=True)
+    better = (
+        kernel(direction=d, rank=99, log=log, label="better") for d in ("forward", "backward")
+    )
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(backend("rounding", *rounding_pair(log)))
+        if tracer == "compile":
+            out = torch.compile(Model(), fullgraph=True, backend="aot_eager")(call)
+        else:
+            out = torch.export.export(Model(), (call,)).module()(call)
+        if change == "it leaves":
+            stack.close()
+        else:
+            stack.enter_context(backend("better", *better))
+        out.sum().backward()
+    assert log == ["forward", "backward"]
+
+
+def test_overrides_and_plugins_are_guarded_and_returning_to_them_compiles_nothing(monkeypatch):
+    log, call, counter = [], sample("floyd"), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(lambda: ad.floyd(**call), fullgraph=True, backend=counter)
+    with backend("low", kernel(log=log, label="low", rank=-1)):
+        for _ in range(2):
+            compiled()
+            with ad.use_backend("low"):
+                compiled()
+            with monkeypatch.context() as patch:
+                patch.setenv("ATTN_DISPATCH_BACKEND", "low,reference")
+                compiled()
+        assert (log, counter.frame_count) == (["low"] * 4, 3)
+        with backend("high", kernel(log=log, label="high")):
+            compiled()
+        compiled()
+    assert (log[4:], counter.frame_count) == (["high"], 4)
+
+
+def recording(seen):
+    """A compiler that notes which of our ops are in the graphs that Inductor would get."""
+
+    def note(graph, _):
+        targets = (str(node.target).partition(".") for node in graph.graph.nodes)
+        seen.extend(name for space, _, name in targets if space == "attn_dispatch")
+        return make_boxed_func(graph)
+
+    return aot_autograd(fw_compiler=note)
+
+
+@pytest.mark.parametrize(
+    ("declared", "overload"), [(True, "default"), (False, "uncaptured"), (None, "uncaptured")]
+)
+def test_only_kernels_that_declare_it_go_into_cuda_graphs(declared, overload):
+    seen, call = [], sample("floyd", grad=True)
+    with backend("acme", kernel(direction="backward", capturable=declared)):
+        compiled = torch.compile(lambda: ad.floyd(**call), fullgraph=True, backend=recording(seen))
+        compiled().sum().backward()
+    assert seen == [f"pinned_forward.{overload}", f"pinned_backward.{overload}"]
+    assert torch.Tag.cudagraph_unsafe in torch.ops.attn_dispatch.pinned_forward.uncaptured.tags
+
+
+def test_a_call_that_checks_device_values_stays_out_of_cuda_graphs(monkeypatch):
+    seen, call = [], sample("split_k", "paged")
+    compiled = torch.compile(lambda: ad.split_k(**call), fullgraph=True, backend=recording(seen))
+    compiled()
+    monkeypatch.setenv("ATTN_DISPATCH_CHECK", "1")
+    compiled()
+    assert seen == ["pinned_forward.default", "pinned_forward.uncaptured"]
+
+
+def test_a_dynamic_size_that_leaves_the_capturable_kernel_compiles_again(monkeypatch):
+    monkeypatch.setattr(pins, "uncapturable", frozenset())
+    seen = []
+    compiled = torch.compile(
+        lambda q: ad.sliding_chunk_2d(q, q, q, grid=(1, q.shape[2]), window=2),
+        dynamic=True,
+        backend=recording(seen),
+    )
+    short = kernel(
+        "sliding_chunk_2d", capturable=True, check=lambda p: ["long"] * (p.args.q.shape[2] > 9)
+    )
+    with backend("short", short):
+        for tokens in (5, 7, 11):
+            compiled(torch.randn(2, 3, tokens, 4))
+        assert seen == ["pinned_forward.default"]
+        for tokens in (5, 11, 13):
+            compiled(torch.randn(2, 3, tokens, 4))
+    assert seen[1:] == ["pinned_forward.uncaptured"]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_holds_no_pin(strict):
+    class Decode(torch.nn.Module):
+        def forward(self, q):
+            return ad.split_k(q, q, q)
+
+    program = torch.export.export(Decode(), (torch.randn(1, 2, 3, 4),), strict=strict)
+    for graph in (program.graph, program.run_decompositions().graph):
+        ours = [node.target for node in graph.nodes if "attn_dispatch" in str(node.target)]
+        assert ours == [torch.ops.attn_dispatch.forward.default]
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_opcheck_of_the_pinned_op(op):
+    arguments = *forward_arguments(op, (), permuted(op) | {"return_lse": True}, None), pins.current
+    torch.library.opcheck(torch.ops.attn_dispatch.pinned_forward.default, arguments, atol=0, rtol=0)

@@ -1,4 +1,5 @@
 import inspect
+import sys
 
 import pytest
 import torch
@@ -146,3 +147,52 @@ def test_typed_function_has_the_signature_of_its_op(op):
 def test_error_classes():
     assert issubclass(ad.InvalidInputError, ValueError)
     assert issubclass(ad.NoBackendError, RuntimeError)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_typed_function_forwards_every_argument(op, monkeypatch):
+    typed, received = getattr(ad, op), []
+    monkeypatch.setitem(typed.__globals__, "call", lambda *a, **k: received.append((a, k)))
+    given = {name: object() for name in inspect.signature(typed).parameters}
+    typed(**given)
+    [((name, *positional), keywords)] = received
+    spec = ad._select.registry.op_spec(op)
+    assert name == op
+    assert dict(zip(spec.positional, positional, strict=False)) | keywords == given
+
+
+@pytest.mark.parametrize("huge", [2**31, sys.maxsize, 10**30])
+def test_a_huge_reach_means_everything(huge):
+    q, k, v = torch.randn(3, 1, 2, 24, 8)
+    video = {"canvas": (2, 3, 4), "order": "raster"}
+    outs = [
+        ad.sliding_chunk_2d(q, k, v, grid=(4, 6), window=huge),
+        ad.sliding_chunk_2d(q, k, v, grid=(4, 6), window=huge, mode="exact"),
+        ad.sliding_tile(q, k, v, tile=(1, 1, 2), window=(huge,) * 3, **video),
+        ad.sliding_tile(q, k, v, tile=(huge,) * 3, window=(1, 1, 1), **video),
+        ad.block_sparse(q, k, v, torch.ones(1, 1, 1, dtype=torch.bool), block_size=huge),
+        ad.split_k(q, k, v, causal=False, num_splits=huge),
+    ]
+    wanted = torch.nn.functional.scaled_dot_product_attention(q, k, v)
+    torch.testing.assert_close(outs, [wanted] * len(outs))
+
+
+@pytest.mark.parametrize("huge", [2**31, 2**63, 10**30])
+@pytest.mark.parametrize(
+    ("op", "name", "form"),
+    [
+        ("sliding_chunk_2d", "num_global", lambda n: n),
+        ("sliding_chunk_2d", "grid", lambda n: (n, 1)),
+        ("sliding_tile", "canvas", lambda n: (1, n, 1)),
+        ("sliding_tile", "text_len", lambda n: n),
+        ("split_k", "kv_lens", lambda n: [1, n]),
+    ],
+)
+def test_any_other_huge_number_is_refused(op, name, form, huge):
+    with pytest.raises(ad.InvalidInputError, match=f"`{name}`"):
+        ad.call(op, **sample(op) | {name: form(huge)})
+
+
+def test_an_integer_too_large_for_a_float_is_refused():
+    with pytest.raises(ad.InvalidInputError, match="`scale`"):
+        ad.floyd(**sample("floyd"), scale=10**400)

@@ -1,7 +1,9 @@
 import os
+import sys
 import types
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +11,16 @@ from helpers import backend, kernel, plugin_of, python, sample
 
 import attn_dispatch as ad
 from attn_dispatch._select import registry
-from attn_dispatch.plugin import Backend, Device, DeviceProbe, Kernel, OpSpec, Target, TensorArg
+from attn_dispatch.plugin import (
+    Backend,
+    Device,
+    DeviceProbe,
+    Kernel,
+    OpSpec,
+    Target,
+    TensorArg,
+    hookimpl,
+)
 from attn_dispatch.testing import Case, cells, plugged_in, run_cells
 
 
@@ -19,6 +30,18 @@ def status(name):
 
 def named(name, api_version=1):
     return [Backend(name=name, api_version=api_version, kernels=[kernel()])]
+
+
+def install(folder, monkeypatch, code):
+    """A plugin with an entry point, which the next call discovers."""
+    (folder / "a_stranger.py").write_text(code)
+    info = folder / "a_stranger-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: a-stranger\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[attn_dispatch]\nstranger = a_stranger\n")
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr(registry, "_catalog", None)
+    monkeypatch.setattr(registry, "_discovered", False)
 
 
 def test_import_and_a_cpu_call_load_no_accelerator_software_and_warn_of_nothing():
@@ -44,15 +67,7 @@ def test_built_in_plugins_come_through_entry_points():
 def test_a_plugin_that_fails_to_load_stops_nothing_else(
     error, tmp_path, monkeypatch, fresh_warnings
 ):
-    (tmp_path / "a_broken_one.py").write_text(f"raise {error}('undefined symbol: xyz')")
-    info = tmp_path / "a_broken_one-1.0.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text("Name: a-broken-one\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text("[attn_dispatch]\nbroken = a_broken_one\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(registry, "_catalog", None)
-    monkeypatch.setattr(registry, "_discovered", False)
-
+    install(tmp_path, monkeypatch, f"raise {error}('undefined symbol: xyz')")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         ad.floyd(**sample("floyd"))
@@ -60,9 +75,9 @@ def test_a_plugin_that_fails_to_load_stops_nothing_else(
     (warning,) = caught
     assert warning.category is ad.BackendWarning
     assert f"{error}: undefined symbol: xyz" in str(warning.message)
-    assert (status("broken").available, status("broken").origin) == (False, "a-broken-one 1.0")
+    assert (status("stranger").available, status("stranger").origin) == (False, "a-stranger 1.0")
     with pytest.raises(ad.NoBackendError, match="undefined symbol"):
-        ad.floyd(**sample("floyd"), backend="broken")
+        ad.floyd(**sample("floyd"), backend="stranger")
 
 
 @pytest.mark.parametrize(
@@ -177,3 +192,62 @@ def test_a_malformed_kernel_record_names_its_field(fields):
 def test_one_architecture_is_not_taken_for_a_set_of_letters():
     with pytest.raises(TypeError, match="architectures is a string"):
         Target("cuda", architectures="sm_90")
+
+
+@pytest.mark.parametrize("names", [(80, 90), 90, [None]])
+def test_architectures_must_be_names(names):
+    with pytest.raises(TypeError, match="architectures is"):
+        Target("cuda", architectures=names)
+
+
+def test_a_plugin_that_exits_at_import_is_set_aside(tmp_path, monkeypatch, fresh_warnings):
+    install(tmp_path, monkeypatch, "import sys; sys.exit('no licence')")
+    assert ad.explain("floyd", **sample("floyd")).backend == "reference"
+    assert "SystemExit: no licence" in status("stranger").reason
+
+
+def test_an_interrupted_discovery_starts_again(fresh_warnings, monkeypatch):
+    monkeypatch.setattr(registry, "_catalog", None)
+    monkeypatch.setattr(registry, "_discovered", False)
+    interrupt = mock.patch("importlib.metadata.EntryPoint.load", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        ad.floyd(**sample("floyd"))
+    assert ad.explain("floyd", **sample("floyd")).backend == "reference"
+    assert len({record.name for record in ad.backends()}) == len(ad.backends())
+
+
+def leave(*_):
+    sys.exit(3)
+
+
+class Touchy:
+    def __contains__(self, architecture):
+        return int(architecture) > 80
+
+
+def one_backend(*kernels, **fields):
+    return plugin_of(backends=[Backend(name="x", api_version=1, kernels=kernels, **fields)])
+
+
+@pytest.mark.parametrize(
+    "plugin",
+    [
+        types.SimpleNamespace(attn_dispatch_backends=hookimpl(lambda: leave())),
+        one_backend(kernel(), probe=leave),
+        one_backend(kernel(check=leave)),
+        one_backend(kernel(rank=leave)),
+        one_backend(kernel(check=lambda problem: [404])),
+        one_backend(kernel(targets=[Target(architectures=Touchy())])),
+        plugin_of(devices=[DeviceProbe("cpu", leave)]),
+        plugin_of(devices=[DeviceProbe("cpu", lambda: ["cpu:0"])]),
+        plugin_of(devices=[DeviceProbe(["cpu"], list)]),
+    ],
+)
+def test_no_fault_of_a_plugin_reaches_a_healthy_call(plugin, fresh_warnings):
+    call = sample("floyd")
+    with plugged_in(plugin), warnings.catch_warnings():
+        warnings.simplefilter("ignore", ad.BackendWarning)
+        assert torch.equal(ad.floyd(**call), ad.floyd(**call, backend="reference"))
+        assert "forward reference: chosen" in str(ad.explain("floyd", **call))
+        assert status("reference").available
+        assert ad.devices()[-1].type == "cpu"

@@ -326,3 +326,21 @@ def test_a_warning_points_at_the_callers_line(call, fresh_warnings):
     with pretend_device(ACCELERATOR), pytest.warns(ad.BackendWarning) as caught:
         ad.call("floyd", **call)
     assert caught[0].filename == __file__
+
+
+def test_a_plan_that_is_used_at_every_step_is_never_dropped(call, monkeypatch):
+    monkeypatch.setattr(cache, "CAPACITY", 8)
+    scales = []
+    with backend("counting", kernel(check=lambda p: scales.append(p.args.scale) or ())):
+        for step in range(1, 30):
+            ad.floyd(**call, scale=0.5)
+            ad.floyd(**call, scale=step)
+    assert scales == [0.5, *range(1, 30)]
+
+
+def test_kernels_that_share_a_name_have_their_own_identities(call):
+    with backend(
+        "twins", kernel(), kernel(rank=9), kernel(name="a", rank=8), kernel(name="a", rank=7)
+    ):
+        labels = [v.label for v in ad.explain("floyd", **call).verdicts if v.backend == "twins"]
+    assert labels == ["twins", "twins (#2)", "twins (a)", "twins (a #2)"]

@@ -122,3 +122,26 @@ def test_textbook_flash_arithmetic_passes():
         matrix = cells(backend="flash", device="cpu")
         outcomes = [run_cell(cell) for cell in matrix if cell.dtype != "float64"]
     assert {(outcome.status, outcome.reason) for outcome in outcomes} == {("passed", "")}
+
+
+def only_when_deterministic(problem):
+    if not problem.deterministic:
+        yield "is for deterministic mode"
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize("check", [None, only_when_deterministic])
+def test_every_eligible_kernel_is_run(direction, check):
+    def fill(args, buffers):
+        (buffers.out if direction == "forward" else buffers["q"]).fill_(7)
+
+    wrong = followed_by("split_k", fill, direction)
+    wrong = dataclasses.replace(wrong, rank=5, name="second", check=check)
+    with backend("two", kernel("split_k", direction, deterministic=False), wrong):
+        matrix = [
+            c for c in cells(backend="two", device="cpu", quick=True) if c.direction == direction
+        ]
+        outcomes = [run_cell(cell) for cell in matrix if cell.dtype == "float32"]
+    assert {(o.status, o.reason.partition(":")[0]) for o in outcomes} == {
+        ("failed", "two (second)")
+    }

@@ -8,6 +8,7 @@ import torch
 from gpu_calls import KERNELS, assert_same, every_kernel, gpu_call, out_of_range, step
 from helpers import OPS, leaves, sample
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils.checkpoint import checkpoint
 
 import attn_dispatch as ad
@@ -135,3 +136,11 @@ def test_values_out_of_range_are_clamped_or_on_request_refused(op, backend, monk
     monkeypatch.setenv("ATTN_DISPATCH_CHECK", "1")
     with pytest.raises(ad.InvalidInputError, match="holds"):
         ad.call(op, **wild)
+
+
+@pytest.mark.parametrize(("op", "backend"), [pair for pair in KERNELS if pair[0] != "split_k"])
+def test_an_upstream_gradient_from_a_collective(op, backend):
+    call = gpu_call(op, backend)
+    out, *wanted = step(op, call)
+    grads = torch.autograd.grad(ad.call(op, **call), leaves(call), AsyncCollectiveTensor(out))
+    assert_same(list(grads), wanted)

@@ -40,7 +40,5 @@ class Peer:
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Tensor]:
     """`function` compiled for each shape that it meets, and never quietly run eagerly."""
-    import torch._dynamo
-
-    torch._dynamo.config.recompile_limit = 256
+    torch.compiler.config.recompile_limit = 256
     return torch.compile(function, fullgraph=True, dynamic=False)
