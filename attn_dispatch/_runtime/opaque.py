@@ -27,13 +27,22 @@ _PINNED_FORWARD = f"({SCHEMA}, Tensor? seed, str pin) -> Tensor[]"
 _PINNED_BACKWARD = f"({SCHEMA}, Tensor? seed, str pin, bool standalone, {_SAVED}) -> Tensor[]"
 
 
+def _is_traced(packed: Packed) -> bool:
+    return not PLAIN_TYPES.issuperset(map(type, packed.tensors))
+
+
 def _define(
     name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], in_graph: bool
 ) -> Any:
     tags = [torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag]
     _library.define(name + schema, tags=tags if in_graph else [*tags, torch.Tag.cudagraph_unsafe])
     _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"attn_dispatch::{name}", fake, lib=_library)
+
+    def without_data(*arguments: Any) -> Any:
+        # One meta tensor among real ones comes here too, and must not pass unvalidated.
+        return (fake if _is_traced(Packed(*arguments[:6])) else run)(*arguments)
+
+    torch.library.register_fake(f"attn_dispatch::{name}", without_data, lib=_library)
     packet, _, overload = name.partition(".")
     return getattr(getattr(ops, packet), overload or "default")
 
@@ -60,9 +69,8 @@ def _define_compiled(direction: str, schema: str) -> None:
 
     def route(*arguments: Any) -> Any:
         packed, pin = Packed(*arguments[:6]), arguments[7]
-        # With plain tensors nothing is being traced: a backend runs Dynamo's graph as it is.
-        traced = not PLAIN_TYPES.issuperset(map(type, packed.tensors))
-        in_graph = traced and fits_in_graph(packed, pin, standalone=direction == "backward")
+        # A compiler backend may also run Dynamo's graph as it is, on real tensors.
+        in_graph = _is_traced(packed) and fits_in_graph(packed, pin, direction == "backward")
         return (pinned.default if in_graph else pinned.uncaptured)(*arguments)
 
     _library.define(f"compiled_{direction}{schema}", tags=[torch.Tag.pt2_compliant_tag])

@@ -36,6 +36,7 @@ def save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.ranks = [tensor.ndim for tensor in packed.tensors]
     ctx.needing = [place for place, tensor in enumerate(packed.tensors) if tensor.requires_grad]
     ctx.pin, ctx.ticket = pin, None if pin or not packed.gradients else output[-1]
+    ctx.was_plain = type(output[0]) in PLAIN_TYPES
     ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
 
@@ -43,7 +44,13 @@ def save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 def differentiate(
     backward: Callable[..., Sequence[Tensor]], ctx: Any, upstream: list[Tensor | None]
 ) -> tuple[Any, ...]:
-    out, lse, *others = ctx.saved_tensors
+    arrived = given = [*upstream[:2], *ctx.saved_tensors]
+    if ctx.was_plain:  # A subclass that comes only now may not know our op.
+        with torch.no_grad():
+            given = [
+                None if t is None else in_memory(t, "a gradient or saved tensor") for t in given
+            ]
+    grad_out, grad_lse, out, lse, *others = given
     saved = dict(zip(ctx.saved_places, others, strict=True))
     tensors = [
         without_rank(saved.get(place, kept), rank)
@@ -57,14 +64,11 @@ def differentiate(
             f"this {packed.op} call was traced with gradients for {packed.gradients or 'nothing'}, "
             "and now more are wanted. Trace or export it with inputs that require them."
         )
-    arrived = [upstream[0], upstream[1] if named.get("return_lse") else None]
+    grad_lse = grad_lse if named.get("return_lse") else None
     context = (*ctx.pin, False) if ctx.pin else (ctx.ticket,)
     with torch.no_grad():
-        given = arrived
-        if type(out) in PLAIN_TYPES:  # A subclass that comes only now may not know our op.
-            given = [None if g is None else in_memory(g, "a gradient") for g in arrived]
-        grads = backward(*packed, saved.get(None), *context, out, lse, *given)
-    tied = refuse_second_derivative(grads, (*arrived, out, *tensors))
+        grads = backward(*packed, saved.get(None), *context, out, lse, grad_out, grad_lse)
+    tied = refuse_second_derivative(grads, arrived)
     per_tensor = list(map(dict(zip(places, tied, strict=True)).get, range(len(tensors))))
     # torch takes an empty list of any type for a list of tensors.
     lists: Any = (None if numbers else [] for numbers in (packed.ints, packed.floats))

@@ -85,7 +85,8 @@ def pack(
         f"'{name}':" + _encode(name, value, tensors, ints, floats)
         for name, value in {**named, "backend": backend}.items()
     ]
-    return op, "{" + ",".join(items) + "}", tensors, ints, floats, ",".join(gradients)
+    # AOTInductor passes None for an empty list of ints. A spare one is never read.
+    return op, "{" + ",".join(items) + "}", tensors, ints or [0], floats, ",".join(gradients)
 
 
 _parse = functools.lru_cache(maxsize=256)(ast.literal_eval)

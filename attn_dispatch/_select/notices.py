@@ -9,6 +9,7 @@ from attn_dispatch._contract.errors import BackendWarning
 from attn_dispatch._select.override import Conditions, parse
 from attn_dispatch._select.selector import Choice
 
+_LIBRARIES = ("attn_dispatch", "torch")
 _MOST_LOGGED = 4096
 
 logger = logging.getLogger("attn_dispatch")
@@ -38,9 +39,9 @@ def _slow_causes(choice: Choice, conditions: Conditions) -> Iterator[str]:
 
 
 def _callers_level() -> int:
-    """The stack level, for the function that asks, of the nearest code outside the package."""
+    """The stack level, for the function that asks, of the nearest code outside us and torch."""
     frame, level = inspect.currentframe(), 0
-    while frame and frame.f_globals.get("__name__", "").split(".")[0] == "attn_dispatch":
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
     return level
 

@@ -161,7 +161,7 @@ def test_typed_function_forwards_every_argument(op, monkeypatch):
     assert dict(zip(spec.positional, positional, strict=False)) | keywords == given
 
 
-@pytest.mark.parametrize("huge", [2**31, sys.maxsize, 10**30])
+@pytest.mark.parametrize("huge", [2**31, sys.maxsize, pytest.param(10**30, id="eager_only")])
 def test_a_huge_reach_means_everything(huge):
     q, k, v = torch.randn(3, 1, 2, 24, 8)
     video = {"canvas": (2, 3, 4), "order": "raster"}

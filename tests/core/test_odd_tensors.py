@@ -83,6 +83,12 @@ def test_lazy_inputs_reach_a_kernel_in_memory():
     torch.testing.assert_close(got, wanted)
 
 
+def test_a_meta_tensor_among_real_ones_is_refused_under_a_mode_too():
+    call = sample("split_k")
+    with counting(), pytest.raises(ad.InvalidInputError, match="`k` is on meta"):
+        ad.split_k(**call | {"k": call["k"].to("meta")})
+
+
 def test_batched_gradients_get_our_own_error():
     call = sample("split_k", grad=True)
     out = ad.split_k(**call)

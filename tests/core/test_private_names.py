@@ -11,8 +11,8 @@ HERE = Path(__file__).parent
 
 def test_the_core_passes_its_tests_with_every_private_name_unused():
     files = ("autograd", "compile", "invalid_input", "odd_tensors", "selection", "visibility")
-    # These two are about the eager path's cache, which is one of the things turned off.
-    chosen = "not inductor and not short_way and not cache_is_bounded and not fullgraph_equals"
+    # The eager path and its cache are among the things turned off, and Inductor is slow.
+    chosen = "not (eager_only or short_way or cache_is_bounded or inductor)"
     arguments = ["-q", "-x", "-k", chosen, *(str(HERE / f"test_{name}.py") for name in files)]
     result = python("-m", "pytest", *arguments, env=os.environ | {"ATTN_DISPATCH_PUBLIC_ONLY": "1"})
     assert result.returncode == 0, result.stdout[-3000:]

@@ -31,13 +31,12 @@ def launches(monkeypatch):
     counters.clear()
     monkeypatch.setattr(pins, "uncapturable", frozenset())
     seen = []
-    for direction in ("forward", "backward"):
 
-        def spy(*call, direction=direction, original=getattr(Plan, direction)):
-            seen.append(direction)
-            return original(*call)
+    def spying(method):
+        return lambda *call: seen.append(method.__name__) or method(*call)
 
-        monkeypatch.setattr(Plan, direction, spy)
+    monkeypatch.setattr(Plan, "forward", spying(Plan.forward))
+    monkeypatch.setattr(Plan, "backward", spying(Plan.backward))
     return seen
 
 
