@@ -148,14 +148,11 @@ class Plan(Arguments):
         ):
             self._run(step, *call)
 
-    def _is_ready(self) -> bool:
-        """Whether the tensors' device is current, and no profiler wants a label."""
-        if self.switches_device and torch.accelerator.current_device_index() != self.device.index:
-            return False
-        return not profiling()
+    def _is_elsewhere(self) -> bool:
+        return torch.accelerator.current_device_index() != self.device.index
 
     def forward(self, args: Any) -> Result:
-        ready = self._is_ready()
+        ready = not (profiling() or (self.switches_device and self._is_elsewhere()))
         empty = empty_on_current_gpu if ready and self.on_gpu else self._empty
         row_max = empty(*self.lse_layout) if self.returns_stats else None
         result = _new_tuple(Result, (empty(*self.out_layout), empty(*self.lse_layout), row_max))
@@ -175,7 +172,7 @@ class Plan(Arguments):
         if grad_lse is not None:
             grad_lse = in_memory(grad_lse, "the gradient of the LSE").contiguous()
         upstream = _new_tuple(Upstream, (in_memory(grad_out, "the output's gradient"), grad_lse))
-        ready = self._is_ready()
+        ready = not (profiling() or (self.switches_device and self._is_elsewhere()))
         empty = empty_on_current_gpu if ready and self.on_gpu else self._empty
         grads = {name: empty(*layout) for name, layout in self.grad_layouts.items()}
         run = self._run if ready else self._run_in_context

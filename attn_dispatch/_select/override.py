@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -17,19 +17,13 @@ Request = str | tuple[str, ...] | None
 
 _override: ContextVar[Request] = ContextVar("attn_dispatch_backend", default=None)
 
+_BACKEND, _CHECK = "ATTN_DISPATCH_BACKEND", "ATTN_DISPATCH_CHECK"
 
-def _variable(name: str) -> Callable[[], Any]:
-    """A reader of an environment variable, which gives bytes, a string or None."""
-    original: Any = os.environ
-    if not hasattr(original, "_data"):
-        return lambda: os.environ.get(name)
-    # os.environ.get raises and catches for an unset variable, a tenth of a call's whole cost.
-    key, data = original.encodekey(name), original._data
-    return lambda: data.get(key) if os.environ is original else os.environ.get(name)
-
-
-_backend_variable = _variable("ATTN_DISPATCH_BACKEND")
-_check_variable = _variable("ATTN_DISPATCH_CHECK")
+# os.environ.get raises and catches for an unset variable, a tenth of a call's whole cost. So while
+# `os.environ` is the original, its own table says whether there is anything to read.
+_original: Any = os.environ if hasattr(os.environ, "_data") else None
+_table = getattr(_original, "_data", {})
+_BACKEND_KEY, _CHECK_KEY = map(getattr(_original, "encodekey", str), (_BACKEND, _CHECK))
 
 
 class Conditions(NamedTuple):
@@ -52,8 +46,9 @@ def conditions(backend: object = None) -> Conditions:
 
 
 def checks_device_values() -> bool:
-    value = _check_variable()
-    return bool(value) and os.fsdecode(value).strip().lower() not in ("", "0", "false", "off", "no")
+    if os.environ is _original and _CHECK_KEY not in _table:
+        return False
+    return os.environ.get(_CHECK, "").strip().lower() not in ("", "0", "false", "off", "no")
 
 
 def requested(backend: object) -> Request:
@@ -62,8 +57,9 @@ def requested(backend: object) -> Request:
         override = _override.get()
         if override is not None:
             return override
-        value = _backend_variable()
-        return (os.fsdecode(value).strip() or None) if value else None
+        if os.environ is _original and _BACKEND_KEY not in _table:
+            return None
+        return os.environ.get(_BACKEND, "").strip() or None
     if isinstance(backend, str):
         return backend
     if isinstance(backend, list | tuple) and all(isinstance(name, str) for name in backend):
