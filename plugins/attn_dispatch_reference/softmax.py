@@ -62,19 +62,22 @@ class RowGradients:
         log_share = peak - lse + self._divisor.log()
         rounding = _LSE_ROUNDINGS * torch.finfo(lse.dtype).eps
         slack = rounding * (1 + lse.abs())
-        self._merged = log_share < -slack
-        if not lse.is_cpu or self._merged.any():  # Elsewhere, looking would synchronise.
-            self._merged = log_share < -slack - rounding * sizes() / self._divisor
-        self.factor = torch.where(self._merged, log_share.exp(), 1) / self._divisor
+        self._merged: tuple[Tensor, Tensor] | None = None  # which rows are, and their means
+        self.factor = 1 / self._divisor
         """What turns the weights into probabilities."""
+        if not lse.is_cpu or (log_share < -slack).any():  # Elsewhere, looking would synchronise.
+            merged = log_share < -slack - rounding * sizes() / self._divisor
+            self.factor *= torch.where(merged, log_share.exp(), 1)
+            self._merged = merged, (out.to(total.dtype) * grad_out).sum(-1) * self.factor
         self.grad_out = grad_out * self.factor[..., None]
         """It carries `factor`, which saves a pass over the weights."""
-        self._merged_means = (out * self.grad_out).sum(-1)
         self._grad_lse = 0 if grad_lse is None else grad_lse * self.factor
 
     def means(self, weighted_sums: Tensor) -> Tensor:
         """What to subtract from weight gradients, given their sums under the weights."""
-        means = torch.where(self._merged, self._merged_means, weighted_sums / self._divisor)
+        means = weighted_sums / self._divisor
+        if self._merged is not None:
+            means = torch.where(*self._merged, means)
         return (means - self._grad_lse)[..., None]
 
     def grad_scores_(self, weights: Tensor, grad_weights: Tensor) -> Tensor:
