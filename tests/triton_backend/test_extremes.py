@@ -1,8 +1,10 @@
 """The Triton kernels on saturated scores, expanded tensors and oversized windows."""
 
+import sys
+
 import pytest
 import torch
-from helpers import OPS, LargestTensor, leaves, sample
+from helpers import OPS, leaves, sample
 
 import attn_dispatch as ad
 from attn_dispatch.testing import Maker
@@ -24,26 +26,32 @@ def test_the_backwards_weights_stay_bounded_at_huge_scores(op, forward):
     assert 0 <= grads[2][..., 0].sum() <= lse.numel()
 
 
-def test_an_expanded_block_mask_is_listed_once():
+@pytest.fixture
+def workspaces(monkeypatch):
+    """The tensors that launches allocate for themselves."""
+    made, new_empty = [], torch.Tensor.new_empty
+
+    def noting(tensor, *shape, **options):
+        result = new_empty(tensor, *shape, **options)
+        if sys._getframe(1).f_globals["__name__"].startswith("attn_dispatch_triton"):
+            made.append(result)
+        return result
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", noting)
+    return made
+
+
+def test_an_expanded_block_mask_is_listed_once(workspaces):
     call = Maker(torch.float16, DEVICE).qkv(3, 2, 64, 16)
     mask = torch.ones((), dtype=torch.bool, device=DEVICE).expand(3, 2, 1, 1)
-    listed, new_empty = [], torch.Tensor.new_empty
-
-    def noting(tensor, shape, **options):
-        listed.extend([shape] if options.get("dtype") == torch.int32 else [])
-        return new_empty(tensor, shape, **options)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.Tensor, "new_empty", noting)
-        out = ad.block_sparse(**call, block_mask=mask, backend="triton")
-    assert [shape[:2] for shape in listed] == [(1, 1)]
+    out = ad.block_sparse(**call, block_mask=mask, backend="triton")
+    assert [lists.shape[:2] for lists in workspaces] == [(1, 1)]
     assert torch.equal(out, ad.block_sparse(**call, block_mask=mask.contiguous(), backend="triton"))
 
 
-def test_the_workspace_of_the_bias_gradients_follows_the_grid():
+def test_the_tables_and_workspaces_of_the_biases_follow_the_grid(workspaces):
     call = image(Maker(torch.float16, DEVICE), (2, 3), 8, num_global=1, biases=BIASES)
-    call["rel_bias"] = call["rel_bias"].float().requires_grad_()
-    out = ad.call("sliding_chunk_2d", **call, backend="triton")
-    with LargestTensor() as largest:
-        torch.autograd.grad(out.sum(), leaves(call))
-    assert largest.bytes < 4 * 9 * 8**4  # the scores of one whole chunk
+    call["rel_bias"].requires_grad_()
+    torch.autograd.grad(ad.call("sliding_chunk_2d", **call, backend="triton").sum(), leaves(call))
+    # The table for a window of 3 has 3,220 cells, and that for 8 has 9,220.
+    assert max(workspace.numel() for workspace in workspaces) < 4000

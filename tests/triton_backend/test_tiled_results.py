@@ -174,7 +174,7 @@ def test_limits_are_refused_with_their_reason():
         ad.block_sparse(**call, backend="triton")
     with pytest.raises(ad.NoBackendError, match="window must be at most 256"):
         ad.sliding_chunk_2d(**image(make, (1, 257), 257), backend="triton")
-    call = image(make, (2, 2), 33, biases=BIASES[:1])
+    call = image(make, (2, 33), 33, biases=BIASES[:1])
     call["rel_bias"].requires_grad_()
     with pytest.raises(ad.NoBackendError, match="gradient of rel_bias needs a window of at most"):
         ad.sliding_chunk_2d(**call, backend="triton")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from attn_dispatch.plugin import Problem, lazy
 from attn_dispatch_triton.limits import triton_kernel
+from attn_dispatch_triton.tiled.chunk_window import within_grid
 
 HEAD_SIZES = range(1, 257)
 BLOCK_SIZES = (64, 128, 256)
@@ -31,7 +32,7 @@ def _block_sparse_objections(problem: Problem) -> Iterator[str]:
 
 def _sliding_chunk_objections(problem: Problem) -> Iterator[str]:
     yield from _length_objections(problem)
-    window = problem.args.window
+    window = within_grid(problem.args).window
     if window > MAX_WINDOW:
         yield f"window must be at most {MAX_WINDOW}, got {window}"
     elif "rel_bias" in problem.gradients and window > MAX_WINDOW_FOR_BIAS_GRADIENT:

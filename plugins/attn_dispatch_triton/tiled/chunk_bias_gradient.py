@@ -56,7 +56,7 @@ def sum_score_gradients(
     chunk. `sums` is `[H, splits, rows, slots]`.
     """
     heads, group, width, splits, share, slots, area, images = revealed(sizes)
-    nx, ny, w, span, cyclic, num_global, margin, table_stride = revealed(geometry)
+    nx, ny, w, cyclic, num_global, margin, table_stride = revealed(geometry)
     slot_tiles, row_tiles = tl.cdiv(slots, STEP), tl.cdiv(w * w, ROWS)
     program = tl.program_id(0)
     slot = program % slot_tiles * STEP + tl.arange(0, STEP)
@@ -71,6 +71,7 @@ def sum_score_gradients(
     row_x, row_y = row // w, row % w
     slot_x = tl.where(is_global, 0, slot // (3 * w) - w)
     slot_y = tl.where(is_global, 0, slot % (3 * w) - w)
+    span = 4 * w - 1
     cell = (row_x * span + row_y)[:, None] - (slot_x * span + slot_y)[None, :] + span * span // 2
     cell = tl.where(is_global[None, :], span * span + num_global - 1 - (slot[None, :] - area), cell)
     table += margin + head.to(tl.int64) * table_stride
@@ -115,17 +116,17 @@ def sum_score_gradients(
 @triton.jit
 def fold_sums(sums, grad_rel, grad_global, strides, sizes, BLOCK: tl.constexpr):
     """Add up all the sums that belong to one bias."""
-    w, span, splits, slots, area, rel_cells, cells = revealed(sizes)
+    w, splits, slots, area, rel_cells, cells = revealed(sizes)
     head, cell = (tl.program_id(0) // cells).to(tl.int64), tl.program_id(0) % cells
+    span = 4 * w - 1
     x, y, token = cell // span, cell % span, cell - rel_cells
-    reach = w + span // 2
     terms = splits * w * w
     sums += head * terms * slots
 
     total = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, terms, BLOCK):
         term = first + tl.arange(0, BLOCK)
-        slot_x, slot_y = term // w % w + reach - x, term % w + reach - y
+        slot_x, slot_y = term // w % w + 3 * w - 1 - x, term % w + 3 * w - 1 - y
         near = (tl.minimum(slot_x, slot_y) >= 0) & (tl.maximum(slot_x, slot_y) < 3 * w)
         slot = tl.where(token >= 0, area + token, slot_x * 3 * w + slot_y)
         wanted = (near | (token >= 0)) & (term < terms)
@@ -151,14 +152,14 @@ def _share(images: int, chunks: int, splits: int) -> int:
 
 
 def _gradient_launches(
-    problem: Problem, inputs: Sequence[Tensor], grad_rel: Tensor | None, grad_global: Tensor | None
+    problem: Problem,
+    args: SlidingChunk2dArgs,
+    inputs: Sequence[Tensor],
+    grad_rel: Tensor | None,
+    grad_global: Tensor | None,
 ) -> tuple[Launch, Launch, tuple[int, ...]]:
-    args: SlidingChunk2dArgs = problem.args
-    (batch, heads, _, _), (nx, ny) = args.q.shape, args.grid
-    # A chunk that is larger than the grid would only add empty rows and slots to the workspace.
-    w, span = min(args.window, max(nx, ny)), 4 * args.window - 1
-    area, rel_cells = (0, 0) if grad_rel is None else (9 * w * w, span**2)
-    cyclic = args.mode == "cyclic"
+    (batch, heads, _, _), (nx, ny), w = args.q.shape, args.grid, args.window
+    area, rel_cells = (0, 0) if grad_rel is None else (9 * w * w, (4 * w - 1) ** 2)
     global_cells = 0 if grad_global is None else args.num_global
     slots, cells = area + global_cells, rel_cells + global_cells
     tiling = choose_tiling(problem, Stage.BIAS)
@@ -174,7 +175,7 @@ def _gradient_launches(
         **layout_arguments(problem, inputs),
         sizes=hidden((heads, group, width(problem), splits, share, slots, area, batch)),
         geometry=hidden(
-            (nx, ny, w, span, cyclic, args.num_global, margin(args), table_stride(args))
+            (nx, ny, w, args.mode == "cyclic", args.num_global, margin(args), table_stride(args))
         ),
         scale=args.scale,
         ROWS=tiling.rows,
@@ -186,7 +187,7 @@ def _gradient_launches(
         fold_sums,
         (heads * cells,),
         strides=bias_strides(grad_rel, grad_global),
-        sizes=hidden((w, span, splits, slots, area, rel_cells, cells)),
+        sizes=hidden((w, splits, slots, area, rel_cells, cells)),
         BLOCK=TERMS_PER_STEP,
     )
     return summing, folding, (heads, splits, w * w, slots)
@@ -206,7 +207,7 @@ def write_gradients(
     strided = inputs[:4]
     key = (write_gradients, dot_precision(problem), *grads, *[t.stride() for t in strided])
     if key not in problem.memo:
-        problem.memo[key] = _gradient_launches(problem, strided, *biases)
+        problem.memo[key] = _gradient_launches(problem, args, strided, *biases)
     summing, folding, shape = problem.memo[key]
     sums = inputs[-1].new_empty(shape)
     summing(*inputs, filled, sums)

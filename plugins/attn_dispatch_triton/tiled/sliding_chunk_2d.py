@@ -17,6 +17,7 @@ from torch import Tensor
 
 from attn_dispatch.plugin import Problem, Result, SlidingChunk2dArgs, Upstream
 from attn_dispatch_triton.tiled import chunk_bias, chunk_bias_gradient
+from attn_dispatch_triton.tiled.chunk_window import centre, within_grid
 from attn_dispatch_triton.tiled.driver import Pass, run_backward, run_forward
 from attn_dispatch_triton.tiled.partials import MOST_PARTS
 from attn_dispatch_triton.tiled.schedule import Rows, Visit, revealed, schedule_for
@@ -204,7 +205,7 @@ def _ptx_bias(S: tl.constexpr, walk, step):
 
 
 def _describe(problem: Problem, stage: Stage) -> Pass:
-    args: SlidingChunk2dArgs = problem.args
+    args = within_grid(problem.args)
     (nx, ny), window, tokens = args.grid, args.window, args.q.shape[2]
     height, width = min(window, nx), min(window, ny)
     biased = chunk_bias.needs_table(args)
@@ -250,6 +251,7 @@ def _describe(problem: Problem, stage: Stage) -> Pass:
 
 
 def forward(problem: Problem, args: SlidingChunk2dArgs, result: Result) -> None:
+    args = within_grid(args)
     run_forward(problem, args, result, _describe, (chunk_bias.table(problem, args), None))
 
 
@@ -260,6 +262,9 @@ def backward(
     upstream: Upstream,
     grads: Mapping[str, Tensor],
 ) -> None:
+    given, args = args, within_grid(args)
+    if args is not given and "rel_bias" in grads:
+        grads = {**grads, "rel_bias": centre(grads["rel_bias"].zero_(), args.window)}
     table = chunk_bias.table(problem, args)
     inputs = run_backward(
         problem, args, result, upstream, grads, _describe, lambda _: (table, None)
