@@ -28,6 +28,8 @@ _MOST_QUERIES = 16
 _LARGEST_HEAD = 256
 # Some models hand these to any attention that is not built in. SDPA would drop them silently.
 _UNSUPPORTED = ("softcap", "s_aux", "sinks", "indices", "block_indices")
+# In some releases of Transformers, these see later tokens under SDPA when the mask is None.
+_NEED_A_MASK = ("doge", "umt5")
 _unchecked_choice = PreTrainedModel.get_correct_attn_implementation
 
 
@@ -87,7 +89,9 @@ def _mask(*, config: Any = None, **request: Any) -> Tensor | None:
 
 
 def _layers_may_look_ahead(config: Any, request: dict[str, Any]) -> bool:
-    """Whether the layers may have `is_causal` off, so that None cannot stand for a causal mask."""
+    """Whether the layers would not take None for a causal mask, as SDPA's masks assume."""
+    if getattr(config, "model_type", None) in _NEED_A_MASK:
+        return True
     bidirectional = getattr(config, "use_bidirectional_attention", False)
     if bidirectional or models.has_no_causal_layer(type(config)):
         return True

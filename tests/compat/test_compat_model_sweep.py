@@ -1,6 +1,7 @@
 """Every Transformers model is either refused with a reason, or agrees with eager attention."""
 
 import copy
+import sys
 from unittest import mock
 
 import pytest
@@ -18,8 +19,8 @@ CAUSAL, SEQ2SEQ, BASE = "AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoMo
 VISION, SPEECH = "AutoModelForImageTextToText", "AutoModelForSpeechSeq2Seq"
 FAMILIES = {
     CAUSAL: "llama mistral qwen2 qwen3_moe phi3 gemma3_text gemma4_text gpt2 gpt_neox gpt_bigcode "
-    "opt falcon gptj cohere2 deepseek_v3 doge lfm2 mamba bert",
-    SEQ2SEQ: "t5 bart marian m2m_100 t5gemma2",
+    "opt cohere2 deepseek_v3 doge lfm2 mamba bert",
+    SEQ2SEQ: "t5 umt5 bart marian m2m_100 t5gemma2",
     VISION: "llava paligemma gemma3 qwen2_vl mllama",
     SPEECH: "whisper moonshine",
     BASE: "bert modernbert deberta-v2 vit clip siglip aimv2 wav2vec2",
@@ -91,13 +92,24 @@ def test_agrees_with_eager(auto, family):
 
 @pytest.mark.parametrize(("auto", "family"), COMPILED)
 def test_agrees_with_eager_when_compiled(auto, family):
-    assert_agree(pair(auto, config_of(family)), compiled_forward, True)
+    assert_agree(pair(auto, config_of(family)), compiled_forward, True, use_cache=False)
 
 
 @pytest.mark.parametrize(("auto", "family", "reason"), REFUSED)
 def test_is_refused(auto, family, reason):
     with pytest.raises(ad.InvalidInputError, match=reason):
         forward(build(getattr(transformers, auto), config_of(family), OURS), True)
+
+
+@pytest.mark.parametrize("family", ["falcon", "gptj"])
+def test_is_refused_until_transformers_gives_it_the_interface(family):
+    config = config_of(family)
+    module = sys.modules[transformers.MODEL_MAPPING[type(config)].__module__]
+    if any(name.endswith("_ATTENTION_CLASSES") for name in vars(module)):
+        with pytest.raises(ad.InvalidInputError, match=f"{NO_SDPA}|{OWN_LAYERS}"):
+            pair(CAUSAL, config)
+    else:
+        assert_always_agree(pair(CAUSAL, config))
 
 
 @pytest.mark.parametrize("family", ["gemma4_text", "gemma4_unified_text"])
