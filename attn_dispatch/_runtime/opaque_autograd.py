@@ -4,7 +4,7 @@ It saves just what an eager call saves, in the same order and ranks: a checkpoin
 forward one way and recompute it the other.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,8 +17,7 @@ from attn_dispatch._runtime.memory import PLAIN_TYPES, in_memory
 from attn_dispatch._runtime.packing import Packed
 
 
-def save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    packed, (seed, *pin) = Packed(*inputs[:6]), inputs[6:]
+def _save(ctx: Any, packed: Packed, seed: Tensor | None, output: Sequence[Tensor]) -> None:
     spec, places = packed.unpack()[0].spec, packed.places()
     saved: dict[int | None, Tensor] = {}  # By place among the op's tensors; the seed has none.
     for arg in spec.tensors:
@@ -35,15 +34,15 @@ def save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     )
     ctx.ranks = [tensor.ndim for tensor in packed.tensors]
     ctx.needing = [place for place, tensor in enumerate(packed.tensors) if tensor.requires_grad]
-    ctx.pin, ctx.ticket = pin, None if pin or not packed.gradients else output[-1]
     ctx.was_plain = type(output[0]) in PLAIN_TYPES
     ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
 
 
-def differentiate(
-    backward: Callable[..., Sequence[Tensor]], ctx: Any, upstream: list[Tensor | None]
-) -> tuple[Any, ...]:
+def _differentiate(
+    ctx: Any, upstream: Sequence[Tensor | None], backward: Any, *context: Any
+) -> list[Tensor | None]:
+    """A gradient for each of the op's tensors. `context` tells `backward` the conditions."""
     arrived = given = [*upstream[:2], *ctx.saved_tensors]
     if ctx.was_plain:  # A subclass that comes only now may not know our op.
         with torch.no_grad():
@@ -65,11 +64,38 @@ def differentiate(
             "and now more are wanted. Trace or export it with inputs that require them."
         )
     grad_lse = grad_lse if named.get("return_lse") else None
-    context = (*ctx.pin, False) if ctx.pin else (ctx.ticket,)
     with torch.no_grad():
         grads = backward(*packed, saved.get(None), *context, out, lse, grad_out, grad_lse)
     tied = refuse_second_derivative(grads, arrived)
-    per_tensor = list(map(dict(zip(places, tied, strict=True)).get, range(len(tensors))))
+    return list(map(dict(zip(places, tied, strict=True)).get, range(len(tensors))))
+
+
+def save_with_ticket(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    packed = Packed(*inputs[:6])
+    _save(ctx, packed, inputs[6], output)
+    ctx.ticket = output[-1] if packed.gradients else None
+
+
+def differentiate_with_ticket(ctx: Any, upstream: list[Tensor | None]) -> tuple[Any, ...]:
+    grads = _differentiate(ctx, upstream, torch.ops.attn_dispatch.backward, ctx.ticket)
     # torch takes an empty list of any type for a list of tensors.
-    lists: Any = (None if numbers else [] for numbers in (packed.ints, packed.floats))
-    return None, None, per_tensor, *lists, None, None, *(None for _ in ctx.pin)
+    lists: Any = (None if numbers else [] for numbers in (ctx.packed.ints, ctx.packed.floats))
+    return None, None, grads, *lists, None, None
+
+
+class Pinned(torch.autograd.Function):
+    """Runs only while tracing. A formula on the op itself would cost the host at every step."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, ops: tuple[Any, Any], arguments: tuple[Any, ...], *tensors: Tensor
+    ) -> Any:
+        packed, (seed, pin) = Packed(*arguments[:6]), arguments[6:]
+        output = ops[0](*arguments)
+        _save(ctx, packed, seed, output)
+        ctx.backward_op, ctx.pin = ops[1], pin
+        return tuple(output)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> Any:
+        return None, None, *_differentiate(ctx, upstream, ctx.backward_op, ctx.pin, False)

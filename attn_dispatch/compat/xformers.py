@@ -114,7 +114,8 @@ def _attend_packed(q: Tensor, k: Tensor, v: Tensor, bias: Any, options: dict[str
     ends = queries.seqstart[1:].to(q.device, torch.int64)
     filled = (ends[:, None] + torch.arange(-most, 0, device=q.device)).clamp(min=0)
     tokens = torch.arange(q.shape[1], device=q.device)
-    row = torch.searchsorted(ends, tokens, right=True)
+    # On a GPU, Inductor in torch 2.11 gets this wrong as a `searchsorted`.
+    row = (tokens[:, None] >= ends).sum(1)
     return _attend(q[0][filled], k, v, options)[row, tokens - ends[row] + most]
 
 

@@ -32,8 +32,7 @@ def test_the_graph_stays_on_the_device(step):
     graphs = []
     function, arguments = step(Data("meta", torch.float16, 2, 0))
     results(torch.compile(function, fullgraph=True, backend=recording(graphs)), arguments)
-    # The parts of our op's result are the core's affair.
-    nodes = [n for graph in graphs for n in graph.graph.nodes if not n.name.startswith("getitem")]
+    nodes = [node for graph in graphs for node in graph.graph.nodes]
     values = {node: node.meta.get("val") for node in nodes}
     assert any(torch.is_tensor(value) for value in values.values())
     assert [node for node, value in values.items() if torch.is_tensor(value) and value.is_cpu] == []

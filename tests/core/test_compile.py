@@ -281,6 +281,8 @@ def test_an_export_holds_no_pin(strict):
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_opcheck_of_the_pinned_op(op):
+def test_opcheck_of_the_compiled_op(op):
     arguments = *forward_arguments(op, (), permuted(op) | {"return_lse": True}, None), pins.current
-    torch.library.opcheck(torch.ops.attn_dispatch.pinned_forward.default, arguments, atol=0, rtol=0)
+    torch.library.opcheck(
+        torch.ops.attn_dispatch.compiled_forward.default, arguments, atol=0, rtol=0
+    )

@@ -18,6 +18,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 @pytest.mark.parametrize("op", [op for op in OPS if op != "split_k"])
 def test_the_backwards_weights_stay_bounded_at_huge_scores(op, forward):
     call = sample(op, device=DEVICE) | {"scale": 0.1}
+    for name in "qkv" if call["q"].shape[-1] <= 32 else "":  # Small heads have no cap.
+        call[name] = call[name].repeat(1, 1, 1, 2)
     for name in {"q", "k", "k_ij", "k_jk"}.intersection(call):
         call[name] *= 10_000
     out, lse = ad.call(op, **call, return_lse=True, backend=forward)

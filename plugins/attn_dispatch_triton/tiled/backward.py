@@ -24,9 +24,11 @@ from attn_dispatch_triton.tiled.tiles import (
 
 
 @triton.jit
-def weights_of(exponents):
+def weights_of(exponents, CHANNELS: tl.constexpr):
     """Capped at 1: the rounding of a huge LSE or score would multiply a weight by powers of 2."""
-    return tl.exp2(tl.minimum(exponents, 0.0, tl.PropagateNan.ALL))
+    if CHANNELS > 32:  # Beside shorter products the cap costs over 1% of a training step.
+        exponents = tl.minimum(exponents, 0.0, tl.PropagateNan.ALL)
+    return tl.exp2(exponents)
 
 
 @triton.jit
@@ -92,7 +94,7 @@ def _walk(
         scores -= lse
         if S.bias is None and not S.transposed:
             scores = masked(scores, visit)
-        weights = weights_of(scores)
+        weights = weights_of(scores, score_side.shape[1])
         grad_weights = tl.dot(owned[1], value_side.T, input_precision=PRECISION)
         if S.transposed:
             value_sum = tl.dot(

@@ -106,7 +106,7 @@ def sum_score_gradients(
             pairs = tl.load(statistics_of(statistics, batch * heads + head, tokens) + pair)
             lse, delta = tl.split(pairs)
             scores = tl.dot(q_tile, k_tile.T, input_precision=PRECISION) * (scale * LOG2_E)
-            weights = weights_of(scores + masked_bias - lse[:, None])
+            weights = weights_of(scores + masked_bias - lse[:, None], q_tile.shape[1])
             grad_weights = tl.dot(grad_tile, v_tile.T, input_precision=PRECISION)
             total += weights * (grad_weights - delta[:, None])
     sums += (plane.to(tl.int64) * w * w + row[:, None]) * slots + slot[None, :]
