@@ -58,11 +58,11 @@ def _refusing_capture(run: Callable[..., None], identity: KernelId) -> Callable[
     return checked
 
 
-def _step(verdict: Verdict | None, otherwise: Callable[..., None], label: str) -> Step:
+def _step(choice: Choice, verdict: Verdict | None, otherwise: Callable[..., None]) -> Step:
     if verdict is None or verdict.kernel is None or verdict.identity is None:
-        return Step(otherwise, f"attn_dispatch::{label} with no keys")
+        return Step(otherwise, f"attn_dispatch::{choice.problem.op} with no keys")
     run = verdict.kernel.run
-    if verdict.kernel.capturable is False:
+    if verdict.kernel.capturable is False and choice.problem.device.type == "cuda":
         run = _refusing_capture(run, verdict.identity)
     return Step(run, f"attn_dispatch::{verdict.identity}")
 
@@ -82,8 +82,8 @@ class Plan(Arguments):
         spec, problem, meta = call.spec, choice.problem, choice.problem.args
         super().__init__(call, problem)
         self.conditions, self.capturable = conditions, choice.capturable
-        self.forward_step = _step(choice.forward, _no_keys_forward, f"{spec.name} forward")
-        self.backward_step = _step(choice.backward, _no_keys_backward, f"{spec.name} backward")
+        self.forward_step = _step(choice, choice.forward, _no_keys_forward)
+        self.backward_step = _step(choice, choice.backward, _no_keys_backward)
         self.returns_lse = "return_lse" in problem.options
         self.returns_stats = "return_stats" in problem.options
         self.returns_more = self.returns_lse or self.returns_stats

@@ -99,7 +99,7 @@ def test_explain_fails_when_nothing_can_serve(run):
             "-99",
         ),
         ("explain sliding_tile q=1x2000000000x8x8 canvas=2x2x2", "heads"),
-        (f"explain block_sparse block_mask=1x2x2 block_size={2**63}", "axes of at most"),
+        (f"explain block_sparse block_mask=1x2x2 block_size={2**63}", "at most 2147483647"),
         ("explain split_k q=1x1x1x8 page_table=99999x99999", "elements"),
         pytest.param(f"explain split_k q=1x{'9' * 5000}", "a shape such as", id="5000 digits"),
         pytest.param(f"explain split_k scale={10**400}", "error", id="beyond floats"),
