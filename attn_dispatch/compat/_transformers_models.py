@@ -164,6 +164,10 @@ def objection_to_model(model: Any, config: type) -> str | None:
     return objection and (objection_to_config(config) or objection)
 
 
+def generates(config: type) -> bool:
+    return any(model.can_generate() for model in _models_of(config))
+
+
 def is_built_by_its_holder(config: type, holder: type) -> bool:
     """Whether the part has no model class of its own, which Transformers would ask."""
     return any(issubclass(holder, m) and m.config_class is not config for m in _models_of(config))

@@ -10,6 +10,7 @@ gets eager's mask instead: additive, and never left out.
 """
 
 import functools
+import logging
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ _LARGEST_HEAD = 256
 _UNSUPPORTED = ("softcap", "s_aux", "sinks", "indices", "block_indices")
 # In some releases of Transformers, these see later tokens under SDPA when the mask is None.
 _NEED_A_MASK = ("doge", "umt5")
+_log = logging.getLogger("attn_dispatch")
 _unchecked_choice = PreTrainedModel.get_correct_attn_implementation
 
 
@@ -48,17 +50,29 @@ def _refuse(objection: str | None) -> None:
         )
 
 
+def _name_for(model: type, config: type) -> str:
+    """Ours, or "eager" for an encoder that cannot take it, which has no decoding to speed up."""
+    objection = models.objection_to_model(model, config)
+    if objection is None:
+        return _NAME
+    if models.generates(config):
+        _refuse(objection)
+    _log.warning('%s, so %s gets "eager" instead of "%s".', objection, config.__name__, _NAME)
+    return "eager"
+
+
 @functools.wraps(_unchecked_choice)
 def _checked_choice(model: Any, *args: Any, **kwargs: Any) -> str:
     """Runs when a model or a part of one is built, and in `set_attn_implementation`."""
     name: str = _unchecked_choice(model, *args, **kwargs)
     if name == _NAME:
-        _refuse(models.objection_to_model(type(model), type(model.config)))
+        name = _name_for(type(model), type(model.config))
     for key in model.config.sub_configs:
-        part = getattr(model.config, key, None)
+        part: Any = getattr(model.config, key, None)
         ours = getattr(part, "_attn_implementation", None) == _NAME
         if ours and models.is_built_by_its_holder(type(part), type(model)):
-            _refuse(models.objection_to_model(type(model), type(part)))
+            if (chosen := _name_for(type(model), type(part))) != _NAME:
+                part._attn_implementation = chosen
     return name
 
 

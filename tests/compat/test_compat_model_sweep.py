@@ -41,8 +41,6 @@ REFUSED = [
     (SEQ2SEQ, "mvp", NO_SDPA),
     (SEQ2SEQ, "pegasus_x", NO_SDPA),
     (BASE, "roformer", NO_SDPA),
-    (BASE, "sam_vision_model", OWN_LAYERS),
-    (BASE, "data2vec-vision", OWN_LAYERS),
 ]
 
 
@@ -99,6 +97,25 @@ def test_agrees_with_eager_when_compiled(auto, family):
 def test_is_refused(auto, family, reason):
     with pytest.raises(ad.InvalidInputError, match=reason):
         forward(build(getattr(transformers, auto), config_of(family), OURS), True)
+
+
+@pytest.mark.parametrize(
+    "family", ["markuplm", "flava", "groupvit", "sam_vision_model", "data2vec-vision"]
+)
+def test_an_encoder_that_cannot_take_our_attention_runs_eager_and_says_so(family, caplog):
+    assert_always_agree(pair(BASE, config_of(family)))
+    assert 'gets "eager" instead of "attn_dispatch"' in caplog.text
+
+
+def test_such_an_encoder_leaves_the_decoder_beside_it_to_us(monkeypatch):
+    audio = config_of("gemma4_audio")
+    models = pair(VISION, config_of("gemma4", audio_config=audio))
+    sound = torch.randn(1, 40, audio.subsampling_conv_channels[0])
+    heard = torch.arange(40)[None] < 30
+    assert_agree(models, lambda model: model.model.audio_tower(sound, heard).last_hidden_state)
+    monkeypatch.setattr(ad, "split_k", mock.Mock(wraps=ad.split_k))
+    assert_always_agree(models, caches=["dynamic"])
+    assert ad.split_k.called
 
 
 @pytest.mark.parametrize("family", ["falcon", "gptj"])
