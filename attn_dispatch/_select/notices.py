@@ -28,10 +28,13 @@ def _slow_causes(choice: Choice, conditions: Conditions) -> Iterator[str]:
             continue
         if not conditions.catalog.backends()[chosen.backend].fallback:
             continue
-        rivals = [v for v in choice.verdicts if v.direction == chosen.direction and v.reasons]
+        others = [v for v in choice.verdicts if v.direction == chosen.direction and v is not chosen]
+        rivals = [v for v in others if v.reasons]
         declined = [v for v in rivals if v.suits_device and not v.broken]
         if declined or not any(v.broken and v.suits_device for v in rivals):
-            why = "; ".join(dict.fromkeys(f"{v.backend} {v.reasons[0]}" for v in declined))
+            causes = [f"{v.backend} {v.reasons[0]}" for v in declined]
+            causes += [f"{v.backend} comes after it for this call" for v in others if not v.reasons]
+            why = "; ".join(dict.fromkeys(causes))
             yield (
                 f"the {chosen.direction} of {problem.op} on {problem.device} runs on the slow "
                 f"{chosen.backend!r} backend: {why or 'no other backend has a kernel for it there'}"

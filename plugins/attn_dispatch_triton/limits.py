@@ -15,7 +15,10 @@ TRITON_VERSIONS = ">=3.6"
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 OLDEST_NVIDIA = 80  # the first with bf16 tensor cores and asynchronous copies
 # The main loops fuse the scale into a subtraction, whose rounding overflows at scores near 2**29.
-LARGEST_SCALE = 2.0**16
+# Past this scale only small inputs are safe, so the kernels run only for those who ask for them.
+LARGEST_SAFE_SCALE = 2.0**16
+LAST_RANK = -1  # after `reference`
+LARGEST_SCALE = 2.0**64  # It leaves as much of fp32's range to the products.
 
 
 def interpreting() -> bool:
@@ -35,7 +38,7 @@ def has_tensor_memory(device: Device) -> bool:
 
 def shared_objections(problem: Problem) -> Iterator[str]:
     if abs(scale := problem.args.scale) > LARGEST_SCALE:
-        yield f"`scale` must be at most {LARGEST_SCALE:g} in size, got {scale:g}"
+        yield f"`scale` must be at most {LARGEST_SCALE:.2g} in size, got {scale:g}"
     device = problem.device
     if device.type == "cuda" and device.vendor == "nvidia":
         if int(device.architecture.removeprefix("sm_")) < OLDEST_NVIDIA:
@@ -45,7 +48,7 @@ def shared_objections(problem: Problem) -> Iterator[str]:
 
 
 def triton_kernel(
-    *, check: Callable[[Problem], Iterable[str]] | None = None, **fields: Any
+    *, rank: int = RANK, check: Callable[[Problem], Iterable[str]] | None = None, **fields: Any
 ) -> Kernel:
     """A Kernel with the rank and limits that all here share; `check` adds its own objections."""
 
@@ -54,8 +57,11 @@ def triton_kernel(
         if check is not None:
             yield from check(problem)
 
+    def rank_for(problem: Problem) -> int:
+        return rank if abs(problem.args.scale) <= LARGEST_SAFE_SCALE else LAST_RANK
+
     shared: dict[str, Any] = {
-        "rank": RANK,
+        "rank": rank_for,
         "targets": targets(),
         "dtypes": DTYPES,
         "capturable": True,

@@ -7,7 +7,8 @@ import torch
 from helpers import OPS, leaves, sample
 
 import attn_dispatch as ad
-from attn_dispatch.testing import Maker
+from attn_dispatch._contract.device import KNOWN_DEVICES
+from attn_dispatch.testing import Maker, pretend_device
 from attn_dispatch.testing.cases.sliding_chunk_2d import BIASES, image
 
 pytest.importorskip("triton")
@@ -26,6 +27,25 @@ def test_the_backwards_weights_stay_bounded_at_huge_scores(op, forward):
     grads = ad.backward(op, torch.ones_like(out), **call, out=out, lse=lse, backend="triton")
     # With a gradient of ones, a channel of the values' gradient adds up the weights of all rows.
     assert 0 <= grads[2][..., 0].sum() <= lse.numel()
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_large_scale_on_small_inputs_runs_when_asked_for(op):
+    call = sample(op, device=DEVICE) | {"scale": 2.0**30}
+    call["q"] *= 2.0**-32
+    expected = ad.call(op, **call, backend="reference")
+    torch.testing.assert_close(ad.call(op, **call, backend="triton"), expected, atol=1e-4, rtol=0)
+    assert ad.explain(op, **call, device="a100").backend == "reference"
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="pretends that CPU tensors are on a GPU")
+def test_the_warning_for_a_large_scale_names_triton():
+    call = sample("split_k") | {"scale": 2.0**30}
+    with (
+        pretend_device(KNOWN_DEVICES["a100"]),
+        pytest.warns(ad.BackendWarning, match="triton comes after it"),
+    ):
+        ad.call("split_k", **call)
 
 
 @pytest.fixture
