@@ -89,6 +89,12 @@ class VideoTiles:
         # A copy would take on the mode that it is made in, and loading may move tensors.
         return vars(self) | {"_kept": {}}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_kept" not in state:  # Release 0.1.0 saved the tables themselves.
+            kept = {"_kept": {}, "_device": state["order"].device}
+            state = {"canvas": state["canvas"], "tile": state["tile"], **kept}
+        vars(self).update(state)
+
     def _tables(self, device: torch.device | str | None) -> Tables:
         probe = torch.empty(0, device=device)
         place = f"{probe.device.type}:{probe.device.index}"

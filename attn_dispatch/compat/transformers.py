@@ -70,9 +70,9 @@ def _checked_choice(model: Any, *args: Any, **kwargs: Any) -> str:
     for key in model.config.sub_configs:
         part: Any = getattr(model.config, key, None)
         ours = getattr(part, "_attn_implementation", None) == _NAME
-        if ours and models.is_built_by_its_holder(type(part), type(model)):
-            if (chosen := _name_for(type(model), type(part))) != _NAME:
-                part._attn_implementation = chosen
+        unasked = ours and models.is_built_by_its_holder(type(part), type(model))
+        if unasked and (chosen := _name_for(type(model), type(part))) != _NAME:
+            part._attn_implementation = chosen
     return name
 
 

@@ -331,3 +331,13 @@ def test_video_sparse_attn_agrees_with_fastvideo(theirs, with_gradients):
         return with_gradients(lambda *x: tiles.unpad(attend(*map(tiles.pad, x))), tensors)
 
     assert_agree(results(ours), results(theirs))
+
+
+def test_tiles_that_the_first_release_pickled_still_work():
+    tiles, x = VideoTiles((5, 6, 7)), torch.randn(210, 2)
+    tables = {name: getattr(tiles, name) for name in ("block_sizes", "order", "inverse")}
+    state = {"canvas": (5, 6, 7), "tile": (4, 4, 4), "_padded_length": 512, **tables}
+    loaded = object.__new__(VideoTiles)
+    loaded.__setstate__(state)
+    assert torch.equal(loaded.pad(x), tiles.pad(x))
+    assert torch.equal(loaded.order, tiles.order)
