@@ -1,13 +1,17 @@
 """The softmax arithmetic that all ops share. It works in place on blocks of scores."""
 
+import functools
 import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 # How many roundings, at the size of a score and of its terms, two backends' LSEs may differ by.
 _LSE_ROUNDINGS = 8
+# And how many in the output's dtype their outputs may differ by besides.
+_OUT_ROUNDINGS = 2
 
 
 def max_scores(device: torch.device) -> int:
@@ -43,8 +47,8 @@ class RowGradients:
 
     The forward may have rounded its scores differently. With its LSE and output, the score
     gradients of a row would not add up to 0, and whatever all keys have in common would magnify
-    the rest. So a row is normalised and averaged by its own weights. Only where the LSE shows that
-    it was merged with other keys do the given LSE and output count.
+    the rest. So a row is normalised and averaged by its own weights. The given LSE and output count
+    only where they show that the row was merged with other keys.
 
     `sizes` gives the rows' `term_sizes`, which cost a matrix product.
     """
@@ -60,25 +64,33 @@ class RowGradients:
         (out, lse), (grad_out, grad_lse) = forward, upstream
         self._divisor = total.masked_fill(total == 0, 1)
         log_share = peak - lse + self._divisor.log()
-        rounding = _LSE_ROUNDINGS * torch.finfo(lse.dtype).eps
-        slack = rounding * (1 + lse.abs())
-        self._merged: tuple[Tensor, Tensor] | None = None  # which rows are, and their means
-        self.factor = 1 / self._divisor
+        self._rounding = _LSE_ROUNDINGS * torch.finfo(lse.dtype).eps
+        self._lse, self._sizes = lse, functools.cache(sizes)
+        self._merged = self._exceeds_rounding(-log_share)
+        self.factor = torch.where(self._merged, log_share.exp(), 1) / self._divisor
         """What turns the weights into probabilities."""
-        if not lse.is_cpu or (log_share < -slack).any():  # Elsewhere, looking would synchronise.
-            merged = log_share < -slack - rounding * sizes() / self._divisor
-            self.factor *= torch.where(merged, log_share.exp(), 1)
-            self._merged = merged, (out.to(total.dtype) * grad_out).sum(-1) * self.factor
         self.grad_out = grad_out * self.factor[..., None]
         """It carries `factor`, which saves a pass over the weights."""
+        self._out = out
         self._grad_lse = 0 if grad_lse is None else grad_lse * self.factor
+
+    def _exceeds_rounding(self, change: Tensor) -> Tensor:
+        """The rows in which no rounding of the scores explains this relative `change`."""
+        slack = self._rounding * (1 + self._lse.abs())
+        exceeds = change > slack
+        if exceeds.is_cpu and not exceeds.any():  # Elsewhere, looking would synchronise.
+            return exceeds
+        return change > slack + self._rounding * self._sizes() / self._divisor
 
     def means(self, weighted_sums: Tensor) -> Tensor:
         """What to subtract from weight gradients, given their sums under the weights."""
-        means = weighted_sums / self._divisor
-        if self._merged is not None:
-            means = torch.where(*self._merged, means)
-        return (means - self._grad_lse)[..., None]
+        out = self._out.to(weighted_sums.dtype)
+        own, given = weighted_sums / self._divisor, (out * self.grad_out).sum(-1)
+        size = vector_norm(out, dim=-1) * vector_norm(self.grad_out, dim=-1)
+        change = ((given - own).abs() / size).nan_to_num_(posinf=0)  # A tiny norm underflows.
+        # Keys whose weight is too small to move the LSE can still move the output.
+        moved = self._exceeds_rounding(change - _OUT_ROUNDINGS * torch.finfo(self._out.dtype).eps)
+        return (torch.where(self._merged | moved, given, own) - self._grad_lse)[..., None]
 
     def grad_scores_(self, weights: Tensor, grad_weights: Tensor) -> Tensor:
         """For whole rows, in the memory of `grad_weights`, which come from `self.grad_out`."""

@@ -128,13 +128,11 @@ def backward(
     dtype = working_dtype(args)
     grad_k, grad_v = (args.k.new_zeros(args.k.shape, dtype=dtype) for _ in "kv")
     for (rows, first_pass), (_, chunks) in zip(_chunks(args), _chunks(args), strict=True):
-        q, out, grad_out = (
-            _grouped(t[rows], args).to(dtype) for t in (args.q, result.out, upstream.out)
-        )
+        q, grad_out = (_grouped(t[rows], args).to(dtype) for t in (args.q, upstream.out))
         q = q * args.scale
         grad_lse = None if upstream.lse is None else _grouped(upstream.lse[rows], args)
         peak, total, weighted, sizes = _row_sums(first_pass, q, grad_out)
-        forward = out, _grouped(result.lse[rows], args)
+        forward = _grouped(result.out[rows], args), _grouped(result.lse[rows], args)
         softmax = RowGradients(peak, total, sizes.clone, forward, (grad_out, grad_lse))
         means = softmax.means(weighted * softmax.factor)
         grad_q = torch.zeros_like(q)

@@ -94,3 +94,17 @@ def test_a_row_of_huge_finite_biases_has_a_normalised_gradient():
     ).sum()
     (grad,) = torch.autograd.grad(out, call["v_ij"])
     assert grad.sum().item() == pytest.approx(math.prod(call["q"].shape))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_other_keys_count_when_the_lse_hides_their_weight_but_their_values_are_large(op):
+    call, exact = (sample(op, dtype=dtype, grad=True) for dtype in (torch.float32, torch.float64))
+    make = Maker(torch.float64, "cpu")
+    part = dense(op, **exact)
+    other = 1e5 * make.randn(*part[0].shape), part[1].detach() - 14
+    out, lse = ad.merge(*zip(part, other, strict=True))
+    grad_out = make.randn(*out.shape)
+    expected = torch.autograd.grad(out, leaves(exact), grad_out)
+    with torch.no_grad():
+        grads = ad.backward(op, grad_out.float(), **call, out=out.float(), lse=lse.float())
+    torch.testing.assert_close(list(grads), [e.float() for e in expected], atol=1e-3, rtol=1e-3)
