@@ -109,9 +109,15 @@ def _models_of(config: type) -> list[Any]:
     return []
 
 
+def _is_built_in(model: type) -> bool:
+    return any(base.__module__.startswith("transformers.models.") for base in model.__mro__)
+
+
 def _objection(model: Any) -> str | None:
     habits = _habits_of(model)
-    if not model._supports_sdpa:
+    # Models from elsewhere often declare only this. Built-in ones have a reason to leave SDPA out.
+    takes_any = model._supports_attention_backend and not _is_built_in(model)
+    if not (model._supports_sdpa or takes_any):
         return f"{model.__name__} does not support SDPA"
     if habits.has_class_table or (habits.tests_for_sdpa and not habits.calls_interface):
         return f"{model.__name__} does not choose its attention through `AttentionInterface`"

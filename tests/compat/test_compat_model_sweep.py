@@ -13,6 +13,7 @@ import attn_dispatch as ad
 transformers = pytest.importorskip("transformers")
 
 from tiny_models import build, forward, generate, tiny_config  # noqa: E402
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS  # noqa: E402
 
 OURS = "attn_dispatch"
 CAUSAL, SEQ2SEQ, BASE = "AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModel"
@@ -138,6 +139,25 @@ def test_a_model_that_drops_queries_unless_the_name_is_sdpa(family, monkeypatch)
     monkeypatch.setattr(ad, "split_k", mock.Mock(wraps=ad.split_k))
     assert_always_agree(models)
     assert any(call.kwargs["kv_lens"] is not None for call in ad.split_k.call_args_list)
+
+
+class OwnConfig(transformers.PreTrainedConfig):
+    pass
+
+
+class OwnModel(transformers.PreTrainedModel, transformers.GenerationMixin):
+    config_class = OwnConfig
+    _supports_attention_backend = True
+
+    def forward(self, q, k, v):
+        attend = ALL_ATTENTION_FUNCTIONS[self.config._attn_implementation]
+        return attend(self, q, k, v, None)[0]
+
+
+def test_a_model_from_elsewhere_need_only_declare_that_it_takes_any_attention():
+    q, (k, v) = torch.randn(1, 2, 1, 8), torch.randn(2, 1, 2, 5, 8)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+    assert_close(OwnModel(OwnConfig(attn_implementation=OURS))(q, k, v), expected)
 
 
 def loaded(model, attention, folder):
