@@ -92,7 +92,8 @@ class OpSpec(Generic[ArgsT]):
         values = {
             arg.name: with_rank(named[arg.name], arg.ndim)
             for arg in self.tensors
-            if (arg.role == "value" or arg is self.tensors[0]) and named.get(arg.name) is not None
+            if (arg.role == "value" or arg is self.tensors[0])
+            and isinstance(named.get(arg.name), Tensor)
         }
         first = values[self.tensors[0].name]
         return tuple(first.shape if self.out_shape is None else self.out_shape(values))

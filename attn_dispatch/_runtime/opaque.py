@@ -4,12 +4,11 @@
 fixed; dispatch modes and tensor subclasses see them too.
 
 `torch.compile` gets `compiled_forward` and `compiled_backward`. While it traces, these turn into
-`pinned_forward` and `pinned_backward`, or into their `uncaptured` overloads, which Inductor leaves
-out of CUDA graphs.
+`pinned_forward` and `pinned_backward` if a CUDA graph may hold the call, and otherwise into
+`forward.bare`, which is `forward` without autograd, and `backward`.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,11 +34,11 @@ def _is_traced(packed: Packed) -> bool:
     return not PLAIN_TYPES.issuperset(map(type, packed.tensors))
 
 
-def _define(
-    name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], in_graph: bool
-) -> None:
+def _define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
     tags = [torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag]
-    _library.define(name + schema, tags=tags if in_graph else [*tags, torch.Tag.cudagraph_unsafe])
+    if not name.startswith("pinned"):  # A replay would not choose again.
+        tags.append(torch.Tag.cudagraph_unsafe)
+    _library.define(name + schema, tags=tags)
     _library.impl(name, run, "CompositeExplicitAutograd")
 
     def without_data(*arguments: Any) -> Any:
@@ -49,47 +48,39 @@ def _define(
     torch.library.register_fake(f"attn_dispatch::{name}", without_data, lib=_library)
 
 
-def _define_pinned(
-    direction: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]
-) -> None:
-    for overload, in_graph in (("", True), (".uncaptured", False)):
-        _define(
-            f"pinned_{direction}{overload}",
-            schema,
-            functools.partial(run, in_graph),
-            fake,
-            in_graph,
-        )
-    _library.define(f"compiled_{direction}{schema}", tags=[torch.Tag.pt2_compliant_tag])
-
-
-def _pinned_ops(arguments: Sequence[Any], standalone: bool) -> tuple[Any, Any]:
-    packed = Packed(*arguments[:6])
+def _is_pinned(packed: Packed, pin: str, standalone: bool) -> bool:
     # A compiler backend may also run Dynamo's graph as it is, on real tensors.
-    if _is_traced(packed) and fits_in_graph(packed, arguments[7], standalone):
-        return ops.pinned_forward.default, ops.pinned_backward.default
-    return ops.pinned_forward.uncaptured, ops.pinned_backward.uncaptured
+    return bool(pin) and _is_traced(packed) and fits_in_graph(packed, pin, standalone)
 
 
 def _compiled_forward(*arguments: Any) -> list[Tensor]:
-    pair = _pinned_ops(arguments, standalone=False)
-    return list(opaque_autograd.Pinned.apply(pair, arguments, *arguments[2]))
+    packed, (seed, pin) = Packed(*arguments[:6]), arguments[6:]
+    pin = pin if _is_pinned(packed, pin, standalone=False) else ""
+    return list(opaque_autograd.Compiled.apply(packed, seed, pin, *packed.tensors))
 
 
 def _compiled_backward(*arguments: Any) -> Any:
-    return _pinned_ops(arguments, standalone=True)[1](*arguments)
+    packed, pin, saved = Packed(*arguments[:6]), arguments[6], arguments[7:]
+    if _is_pinned(packed, pin, standalone=True):
+        return ops.pinned_backward.default(*packed, None, pin, True, *saved)
+    return ops.backward.default(*packed, None, None, *saved)
 
 
-_define("forward", _FORWARD, kernels.forward, kernels.fake_forward, in_graph=False)
-_define("backward", _BACKWARD, kernels.backward, kernels.fake_backward, in_graph=False)
+_define("forward", _FORWARD, kernels.forward, kernels.fake_forward)
+_define("forward.bare", _FORWARD, kernels.forward, kernels.fake_forward)
+_define("backward", _BACKWARD, kernels.backward, kernels.fake_backward)
 torch.library.register_autograd(
     "attn_dispatch::forward",
     opaque_autograd.differentiate_with_ticket,
     setup_context=opaque_autograd.save_with_ticket,
     lib=_library,
 )
-_define_pinned("forward", _PINNED_FORWARD, kernels.pinned_forward, kernels.fake_pinned_forward)
-_define_pinned("backward", _PINNED_BACKWARD, kernels.pinned_backward, kernels.fake_backward)
-_library.impl("compiled_forward", _compiled_forward, "CompositeImplicitAutograd")
-_library.impl("compiled_backward", _compiled_backward, "CompositeImplicitAutograd")
+_define("pinned_forward", _PINNED_FORWARD, kernels.pinned_forward, kernels.fake_pinned_forward)
+_define("pinned_backward", _PINNED_BACKWARD, kernels.pinned_backward, kernels.fake_backward)
+for _name, _schema, _route in (
+    ("compiled_forward", _PINNED_FORWARD, _compiled_forward),
+    ("compiled_backward", f"({SCHEMA}, str pin, {_SAVED}) -> Tensor[]", _compiled_backward),
+):
+    _library.define(_name + _schema, tags=[torch.Tag.pt2_compliant_tag])
+    _library.impl(_name, _route, "CompositeImplicitAutograd")
 flops.register([ops.forward, ops.pinned_forward], [ops.backward, ops.pinned_backward])

@@ -83,19 +83,21 @@ def differentiate_with_ticket(ctx: Any, upstream: list[Tensor | None]) -> tuple[
     return None, None, grads, *lists, None, None
 
 
-class Pinned(torch.autograd.Function):
+class Compiled(torch.autograd.Function):
     """Runs only while tracing. A formula on the op itself would cost the host at every step."""
 
     @staticmethod
-    def forward(
-        ctx: Any, ops: tuple[Any, Any], arguments: tuple[Any, ...], *tensors: Tensor
-    ) -> Any:
-        packed, (seed, pin) = Packed(*arguments[:6]), arguments[6:]
-        output = ops[0](*arguments)
+    def forward(ctx: Any, packed: Packed, seed: Tensor | None, pin: str, *tensors: Tensor) -> Any:
+        ops = torch.ops.attn_dispatch
+        if pin:
+            output = ops.pinned_forward.default(*packed, seed, pin)
+            ctx.backward_call = ops.pinned_backward.default, pin, False
+        else:
+            output = list(ops.forward.bare(*packed, seed))
+            ctx.backward_call = ops.backward.default, output.pop() if packed.gradients else None
         _save(ctx, packed, seed, output)
-        ctx.backward_op, ctx.pin = ops[1], pin
         return tuple(output)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> Any:
-        return None, None, *_differentiate(ctx, upstream, ctx.backward_op, ctx.pin, False)
+        return None, None, None, *_differentiate(ctx, upstream, *ctx.backward_call)

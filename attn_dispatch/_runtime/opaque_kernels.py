@@ -99,18 +99,18 @@ def backward(*arguments: Any) -> list[Tensor]:
     return _backward(*_planned(packed, conditions, standalone), seed, arguments[-4:], standalone)
 
 
-def pinned_forward(in_graph: bool, *arguments: Any) -> list[Tensor]:
+def pinned_forward(*arguments: Any) -> list[Tensor]:
     plan, values = _planned(arguments[:6], arguments[7])
-    if in_graph and not plan.capturable:
+    if not plan.capturable:
         # New sizes run once before they are captured, and the next call fails its guard.
         pins.mark_uncapturable(*arguments[:2])
     return _forward(plan, values, arguments[6])
 
 
-def pinned_backward(in_graph: bool, *arguments: Any) -> list[Tensor]:
+def pinned_backward(*arguments: Any) -> list[Tensor]:
     seed, pin, standalone = arguments[6:9]
     plan, values = _planned(arguments[:6], pin, standalone)
-    if in_graph and not plan.capturable:
+    if not plan.capturable:
         pins.mark_uncapturable(*arguments[:2])
     return _backward(plan, values, seed, arguments[9:], standalone)
 

@@ -1,7 +1,7 @@
 """Carries the conditions of a choice through traced code, from a forward to its backward.
 
-Compiled code holds them as a string, its pin, and guards on it. Exported programs outlive the
-process, so their forward chooses when it runs and returns a ticket: a number for its conditions.
+Code compiled for CUDA graphs holds them as a string, its pin, and guards on it. Any other traced
+forward chooses when it runs, and returns a ticket: a number for its conditions.
 """
 
 import ast
@@ -24,11 +24,11 @@ that cannot be in one. It is part of the pin, so an addition has them compiled a
 
 
 def ticket_for(conditions: Conditions) -> Tensor:
-    with registry.lock:
-        if conditions not in _tickets:
-            _tickets[conditions] = len(_ticketed)
+    if (number := _tickets.get(conditions)) is None:
+        with registry.lock:
             _ticketed.append(conditions)
-    return torch.full((), _tickets[conditions], device="cpu")
+            number = _tickets[conditions] = len(_ticketed) - 1
+    return torch.full((), number, device="cpu")
 
 
 def conditions_of(token: Tensor | str) -> Conditions:

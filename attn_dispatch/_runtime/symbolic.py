@@ -1,6 +1,5 @@
 """Questions about a call that is being traced, answered at the sizes that it was first given."""
 
-import concurrent.futures
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,16 +7,16 @@ import torch
 from torch import Tensor
 
 from attn_dispatch._runtime.packing import Packed
+from attn_dispatch._runtime.torch_private import example_size, outside_modes
 
 T = TypeVar("T")
 
 
 def _example(size: Any) -> int:
-    """Unlike `int`, it adds no guard."""
-    value = size.node.hint if isinstance(size, torch.SymInt) else size
+    value = example_size(size)
     if value is None:
         raise LookupError("the size depends on data")
-    return int(value)
+    return value
 
 
 def at_example_sizes(packed: Packed, question: Callable[[Packed], T], unknown: T) -> T:
@@ -38,6 +37,4 @@ def at_example_sizes(packed: Packed, question: Callable[[Packed], T], unknown: T
         ]
         return question(packed._replace(tensors=tensors, ints=ints))
 
-    # The tracer's modes belong to this thread, so they neither fake nor record another's tensors.
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(ask).result()
+    return outside_modes(ask)

@@ -3,6 +3,7 @@
 The public way is taken where a name is gone, and everywhere under ATTN_DISPATCH_PUBLIC_ONLY=1.
 """
 
+import concurrent.futures
 import contextlib
 import functools
 import operator
@@ -16,6 +17,7 @@ from torch.autograd import forward_ad
 
 from attn_dispatch._runtime.memory import holds_its_values
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 PUBLIC_ONLY = os.environ.get("ATTN_DISPATCH_PUBLIC_ONLY") == "1"
@@ -88,6 +90,36 @@ def constant_to_dynamo(function: F) -> F:
         return torch.compiler.assume_constant_result(function)
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def compiler_may_use_cuda_graphs() -> bool:
+    """While Dynamo traces: False if its backend is known to record no CUDA graphs."""
+    try:
+        translator = _private("_dynamo.symbolic_convert.InstructionTranslator")
+        compiler = translator.current_tx().output.compiler_fn
+        if compiler._compiler_name == "inductor":
+            return bool(compiler.get_compiler_config()["triton.cudagraphs"])
+        return compiler._compiler_name not in ("eager", "aot_eager")
+    except (AttributeError, KeyError):
+        return True
+
+
+def example_size(size: Any) -> int | None:
+    """A traced size's first value, without the guard that `int` adds; None if data decides it."""
+    node = None if PUBLIC_ONLY else getattr(size, "node", None)
+    try:
+        return int(getattr(node, "hint", size))
+    except (TypeError, RuntimeError):
+        return None
+
+
+def outside_modes(action: Callable[[], T]) -> T:
+    """Run where no dispatch mode fakes or records tensors."""
+    if suspended := _private("utils._python_dispatch._disable_current_modes"):
+        with suspended():
+            return action()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:  # Modes belong to their thread.
+        return pool.submit(action).result()
 
 
 if DispatchMode is not None:

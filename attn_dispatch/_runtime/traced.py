@@ -15,6 +15,7 @@ from attn_dispatch._runtime.plan import row_sum
 from attn_dispatch._runtime.torch_private import constant_to_dynamo
 from attn_dispatch._select import registry
 
+GRAPHED_DEVICES = ("cuda",)
 NO_TRANSFORMS = (
     "attn_dispatch supports neither torch.func transforms nor forward-mode derivatives. "
     "Fold the mapped axis into the batch, and use torch.autograd.grad."
@@ -54,9 +55,19 @@ def _by_name(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[st
     return autocast.cast(values, {**dict(zip(positional, args, strict=False)), **kwargs})
 
 
-def _is_guarded() -> bool:
-    """Whether the graph being traced will run only while Dynamo's guards hold."""
+def _is_compiling() -> bool:
     return torch.compiler.is_dynamo_compiling() and not _is_exporting()
+
+
+def _pin(tensors: Sequence[Tensor]) -> str:
+    """Empty unless the call may be replayed, since a pin costs a compilation for each value."""
+    replayed = any(_may_be_replayed(tensor.device.type) for tensor in tensors)
+    return pins.current if replayed else ""
+
+
+@constant_to_dynamo
+def _may_be_replayed(device_type: str) -> bool:
+    return device_type in GRAPHED_DEVICES and torch_private.compiler_may_use_cuda_graphs()
 
 
 @constant_to_dynamo
@@ -79,10 +90,10 @@ def forward_arguments(
 
 def call(op: str, args: Sequence[Any], kwargs: Mapping[str, Any], backend: object) -> Any:
     arguments = forward_arguments(op, args, kwargs, backend)
-    if _is_guarded():
-        returned = ops.compiled_forward(*arguments, pins.current)
+    if _is_compiling():
+        returned = ops.compiled_forward(*arguments, _pin(arguments[2]))
     else:
-        returned = ops.forward(*arguments)
+        returned = ops.forward.default(*arguments)
     if kwargs.get("return_stats"):
         return returned[0], returned[2], row_sum(returned[1].detach(), returned[2])
     return (returned[0], returned[1]) if kwargs.get("return_lse") else returned[0]
@@ -101,6 +112,6 @@ def backward(
     gradients = [name for name in values + biases if named.get(name) is not None]
     packed = pack(op, {**named, "return_lse": saved[3] is not None}, gradients, backend)
     with torch.no_grad():
-        if _is_guarded():
-            return tuple(ops.compiled_backward(*packed, None, pins.current, True, *saved))
+        if _is_compiling():
+            return tuple(ops.compiled_backward(*packed, _pin(saved[:1]), *saved))
         return tuple(ops.backward(*packed, None, None, *saved))

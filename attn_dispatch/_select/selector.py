@@ -20,6 +20,8 @@ from attn_dispatch._contract.kernel import Backend, Direction, Kernel, KernelId,
 from attn_dispatch._select import registry
 from attn_dispatch._select.override import Conditions, parse
 
+UNPAIRED = "does not share the forward's LSE: one of them rounds its scores"
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -231,9 +233,8 @@ def choose(
         ]
     forward = next((verdict for verdict in forwards if not verdict.reasons), None)
     if forward or backward_only:
-        mismatch = ("does not share the forward's LSE: one of them rounds its scores",)
         backwards = [
-            b if b.reasons or _pairs(forward, b) else replace(b, reasons=mismatch)
+            b if b.reasons or _pairs(forward, b) else replace(b, reasons=(UNPAIRED,))
             for b in backwards
         ]
     backward = next((verdict for verdict in backwards if not verdict.reasons), None)

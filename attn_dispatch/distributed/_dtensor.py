@@ -15,7 +15,7 @@ from attn_dispatch._select import registry
 from attn_dispatch.distributed import _cache, _floyd, _heads
 from attn_dispatch.distributed._agreement import Agreement
 from attn_dispatch.distributed._axes import MERGED
-from attn_dispatch.distributed._edits import watch_edits
+from attn_dispatch.distributed._edits import shares_memory, watch_edits
 from attn_dispatch.distributed._layout import Layout, find_layout
 from attn_dispatch.distributed._ranges import regular_runs, take
 
@@ -55,13 +55,7 @@ def call_sharded(op: str, args: Sequence[Any], kwargs: Mapping[str, Any], backen
         results = (out, lse) if "return_lse" in layout.whole.problem.options else (out,)
     wrapped = tuple(_wrap(layout, mesh, result, named) for result in results)
     if wrapped[0].requires_grad:
-        # What was sent between ranks is a copy, and no edit reaches it.
-        shared = [
-            named[name]
-            for name, argument in layout.arguments.items()
-            if isinstance(named[name], DTensor)
-            and not (argument.gathered or (ulysses and argument.exchanged_on() is not None))
-        ]
+        shared = [named[name] for name in pieces if shares_memory(named[name], local[name])]
         wrapped = watch_edits(wrapped, shared, results_saved=not (ulysses or merged))
     return wrapped if len(wrapped) > 1 else wrapped[0]
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from attn_dispatch._runtime.memory import PLAIN_TYPES
 from attn_dispatch._runtime.torch_private import version_witness
 
 
@@ -30,6 +31,15 @@ class _Watch(torch.autograd.Function):
     def backward(ctx: Any, *grads: DTensor | None) -> Any:
         _ = ctx.saved_tensors  # Reading them compares their versions.
         return None, None, *grads
+
+
+def shares_memory(given: Any, piece: Any) -> bool:
+    """Whether `given` is a DTensor whose edits reach `piece`, as they do not reach a copy."""
+    if not isinstance(given, DTensor):
+        return False
+    with torch.no_grad():
+        own = given.to_local()
+    return type(own) not in PLAIN_TYPES or own.untyped_storage() is piece.untyped_storage()
 
 
 def watch_edits(

@@ -78,7 +78,7 @@ class _BlockwiseFloyd(torch.autograd.Function):
         try:
             for step, columns in enumerate(blocks.columns):
                 seed = None if seeds is None else seeds[step]
-                parts = torch.ops.attn_dispatch.forward(*next(calls), seed)
+                parts = torch.ops.attn_dispatch.forward.default(*next(calls), seed)
                 for result, part in zip(results, parts, strict=False):
                     take(result, _COLUMNS, columns).copy_(part)
         except Exception:

@@ -15,7 +15,7 @@ from attn_dispatch._contract.case import Case, Maker
 from attn_dispatch._contract.errors import BackendWarning, describe
 from attn_dispatch._contract.kernel import Direction, Kernel, KernelId
 from attn_dispatch._select import override, registry
-from attn_dispatch._select.selector import Choice, Verdict
+from attn_dispatch._select.selector import UNPAIRED, Choice, Verdict
 from attn_dispatch.testing._random_cases import random_case, random_cases
 from attn_dispatch.testing._verify import Trial
 from attn_dispatch.testing.cases import cases_of
@@ -170,6 +170,16 @@ def _run(cell: Cell, case: Case) -> Outcome:
                     return outcome
                 continue
         outcome = outcome or Outcome(cell, "declined", _refusal(own))
+        # A backward that pairs only with a lesser forward gets its turn when that one is chosen.
+        waiting = any(v.reasons == (UNPAIRED,) and v.kernel and v.kernel.private_lse for v in own)
+        if (
+            waiting
+            and choice.backend == cell.backend
+            and choice.forward
+            and choice.forward.identity
+        ):
+            done.append(choice.forward.identity)
+            continue
         # A kernel's own check may admit it in deterministic mode alone.
         if deterministic or not any(
             v.kernel and v.kernel.deterministic and v.kernel.check for v in own

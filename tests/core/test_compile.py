@@ -1,4 +1,5 @@
 import contextlib
+import operator
 
 import numpy as np
 import pytest
@@ -7,10 +8,11 @@ from functorch.compile import make_boxed_func
 from helpers import OPS, backend, kernel, leaves, sample
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import attn_dispatch as ad
-from attn_dispatch._runtime import pins
+from attn_dispatch._runtime import pins, traced
 from attn_dispatch._runtime.traced import forward_arguments
 from attn_dispatch.testing.cases._common import heads_inside, relaid
 
@@ -131,15 +133,15 @@ def test_export_and_make_fx_record_the_op():
 
     q, k, v = sample("split_k").values()
     Decode()(q, k, v)
-    for traced in (torch.export.export(Decode(), (q, k, v)).module(), make_fx(Decode())(q, k, v)):
-        assert torch.equal(traced(2 * q, k, v), Decode()(2 * q, k, v))
+    for graph in (torch.export.export(Decode(), (q, k, v)).module(), make_fx(Decode())(q, k, v)):
+        assert torch.equal(graph(2 * q, k, v), Decode()(2 * q, k, v))
 
 
 def test_an_export_without_gradients_says_so_in_a_backward():
     q, k, v = sample("split_k").values()
-    traced = make_fx(lambda q, k, v: ad.split_k(q, k, v))(q, k, v)
+    graph = make_fx(lambda q, k, v: ad.split_k(q, k, v))(q, k, v)
     with pytest.raises(RuntimeError, match="traced with gradients for nothing"):
-        traced(q.requires_grad_(), k, v).sum().backward()
+        graph(q.requires_grad_(), k, v).sum().backward()
 
 
 def test_numpy_scalars_compile():
@@ -169,13 +171,19 @@ def test_a_misspelt_option_raises_our_error_from_compiled_code():
         compiled(sample("split_k"))
 
 
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(traced, "GRAPHED_DEVICES", ("cpu",))
+    monkeypatch.setattr(pins, "uncapturable", frozenset())
+
+
 def rounding_pair(log):
     return [kernel(direction=d, private_lse=True, log=log) for d in ("forward", "backward")]
 
 
-@pytest.mark.parametrize("tracer", ["compile", "export"])
+@pytest.mark.parametrize("tracer", ["compile", "pinned", "export"])
 @pytest.mark.parametrize("change", ["a better one comes", "it leaves"])
-def test_the_backward_is_the_partner_of_the_forward_that_ran(tracer, change):
+def test_the_backward_is_the_partner_of_the_forward_that_ran(tracer, change, as_on_a_gpu):
     class Model(torch.nn.Module):
         def forward(self, call):
             return ad.floyd(**call)
@@ -186,8 +194,9 @@ def test_the_backward_is_the_partner_of_the_forward_that_ran(tracer, change):
     )
     with contextlib.ExitStack() as stack:
         stack.enter_context(backend("rounding", *rounding_pair(log)))
-        if tracer == "compile":
-            out = torch.compile(Model(), fullgraph=True, backend="aot_eager")(call)
+        if tracer != "export":
+            compiler = recording([]) if tracer == "pinned" else "aot_eager"
+            out = torch.compile(Model(), fullgraph=True, backend=compiler)(call)
         else:
             out = torch.export.export(Model(), (call,)).module()(call)
         if change == "it leaves":
@@ -198,7 +207,8 @@ def test_the_backward_is_the_partner_of_the_forward_that_ran(tracer, change):
     assert log == ["forward", "backward"]
 
 
-def test_overrides_and_plugins_are_guarded_and_returning_to_them_compiles_nothing(monkeypatch):
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_for_cuda_graphs_each_override_and_set_of_plugins_compiles_once(monkeypatch):
     log, call, counter = [], sample("floyd"), CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(lambda: ad.floyd(**call), fullgraph=True, backend=counter)
     with backend("low", kernel(log=log, label="low", rank=-1)):
@@ -227,29 +237,27 @@ def recording(seen):
     return aot_autograd(fw_compiler=note)
 
 
-@pytest.mark.parametrize(
-    ("declared", "overload"), [(True, "default"), (False, "uncaptured"), (None, "uncaptured")]
-)
-def test_only_kernels_that_declare_it_go_into_cuda_graphs(declared, overload):
+@pytest.mark.parametrize("declared", [True, False, None])
+def test_only_kernels_that_declare_it_go_into_cuda_graphs(declared, as_on_a_gpu):
     seen, call = [], sample("floyd", grad=True)
     with backend("acme", kernel(direction="backward", capturable=declared)):
         compiled = torch.compile(lambda: ad.floyd(**call), fullgraph=True, backend=recording(seen))
         compiled().sum().backward()
-    assert seen == [f"pinned_forward.{overload}", f"pinned_backward.{overload}"]
-    assert torch.Tag.cudagraph_unsafe in torch.ops.attn_dispatch.pinned_forward.uncaptured.tags
+    assert len(seen) == 2
+    ops = [operator.attrgetter(name)(torch.ops.attn_dispatch) for name in seen]
+    assert {torch.Tag.cudagraph_unsafe not in op.tags for op in ops} == {bool(declared)}
 
 
-def test_a_call_that_checks_device_values_stays_out_of_cuda_graphs(monkeypatch):
+def test_a_call_that_checks_device_values_stays_out_of_cuda_graphs(monkeypatch, as_on_a_gpu):
     seen, call = [], sample("split_k", "paged")
     compiled = torch.compile(lambda: ad.split_k(**call), fullgraph=True, backend=recording(seen))
     compiled()
     monkeypatch.setenv("ATTN_DISPATCH_CHECK", "1")
     compiled()
-    assert seen == ["pinned_forward.default", "pinned_forward.uncaptured"]
+    assert seen == ["pinned_forward.default", "forward.bare"]
 
 
-def test_a_dynamic_size_that_leaves_the_capturable_kernel_compiles_again(monkeypatch):
-    monkeypatch.setattr(pins, "uncapturable", frozenset())
+def test_a_dynamic_size_that_leaves_the_capturable_kernel_compiles_again(as_on_a_gpu):
     seen = []
     compiled = torch.compile(
         lambda q: ad.sliding_chunk_2d(q, q, q, grid=(1, q.shape[2]), window=2),
@@ -265,7 +273,7 @@ def test_a_dynamic_size_that_leaves_the_capturable_kernel_compiles_again(monkeyp
         assert seen == ["pinned_forward.default"]
         for tokens in (5, 11, 13):
             compiled(torch.randn(2, 3, tokens, 4))
-    assert seen[1:] == ["pinned_forward.uncaptured"]
+    assert seen[1:] == ["forward.bare"]
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -286,3 +294,30 @@ def test_opcheck_of_the_compiled_op(op):
     torch.library.opcheck(
         torch.ops.attn_dispatch.compiled_forward.default, arguments, atol=0, rtol=0
     )
+
+
+@pytest.mark.parametrize(
+    ("options", "pinned"),
+    [
+        ({"backend": "aot_eager"}, False),
+        ({"backend": "inductor"}, False),
+        ({"backend": "inductor", "mode": "reduce-overhead"}, True),
+        ({"backend": "inductor", "options": {"triton.cudagraphs": True}}, True),
+    ],
+    ids=str,
+)
+def test_only_a_compiler_that_records_cuda_graphs_pins_the_choice(options, pinned, as_on_a_gpu):
+    q, log = torch.randn(1, 2, 3, 4), []
+    compiled = torch.compile(lambda q: ad.split_k(q, q, q), fullgraph=True, **options)
+    counters.clear()
+    with backend("low", kernel("split_k", log=log, rank=-1)):
+        compiled(q)
+        with ad.use_backend("low"):
+            compiled(q)
+    assert (log, counters["stats"]["unique_graphs"]) == (["forward"], 1 + pinned)
+
+
+def test_a_value_that_is_no_tensor_raises_our_error_from_compiled_code():
+    compiled = torch.compile(lambda q: ad.split_k(q, 1.0, q), fullgraph=True, backend="aot_eager")
+    with pytest.raises(ad.InvalidInputError, match="`k` is of type float"):
+        compiled(torch.randn(1, 2, 3, 4))

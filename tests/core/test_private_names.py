@@ -11,8 +11,10 @@ HERE = Path(__file__).parent
 
 def test_the_core_passes_its_tests_with_every_private_name_unused():
     files = ("autograd", "compile", "invalid_input", "odd_tensors", "selection", "visibility")
-    # The eager path and its cache are among the things turned off, and Inductor is slow.
-    chosen = "not (eager_only or short_way or cache_is_bounded or inductor)"
+    # Left out: tests of the eager path and of sparing compilations, and the slow Inductor.
+    chosen = (
+        "not (eager_only or short_way or cache_is_bounded or inductor or pins_the or dynamic_size)"
+    )
     arguments = ["-q", "-x", "-k", chosen, *(str(HERE / f"test_{name}.py") for name in files)]
     result = python("-m", "pytest", *arguments, env=os.environ | {"ATTN_DISPATCH_PUBLIC_ONLY": "1"})
     assert result.returncode == 0, result.stdout[-3000:]

@@ -8,7 +8,7 @@ import torch
 from helpers import REFERENCE, backend, kernel
 
 from attn_dispatch.ops import block_sparse
-from attn_dispatch.testing import cells, run_cell
+from attn_dispatch.testing import Cell, cells, run_cell
 
 
 def with_args(op, change, direction="forward"):
@@ -145,3 +145,12 @@ def test_every_eligible_kernel_is_run(direction, check):
     assert {(o.status, o.reason.partition(":")[0]) for o in outcomes} == {
         ("failed", "two (second)")
     }
+
+
+def test_a_lesser_pair_with_a_private_lse_is_run():
+    wrong = followed_by("floyd", lambda args, grads: grads["q"].fill_(7), "backward")
+    lesser = {"rank": 5, "private_lse": True, "name": "lesser"}
+    pair = kernel(**lesser), dataclasses.replace(wrong, **lesser)
+    with backend("two", kernel(), kernel(direction="backward"), *pair):
+        outcome = run_cell(Cell("floyd", "plain", "two", "cpu", "float32", "backward"))
+    assert (outcome.status, outcome.reason.partition(":")[0]) == ("failed", "two (lesser)")

@@ -12,7 +12,8 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from helpers import backend, by_address, kernel
 from sharding import FLOYD_VALUES, R, compare, distribute
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 import attn_dispatch as ad
@@ -282,3 +283,30 @@ def undeclared_trait():
 
 def test_a_sharded_call_declines_what_it_has_not_declared(world):
     world.run(undeclared_trait)
+
+
+def edits_of_gathered_and_cast_tensors():
+    # Over one rank, gathering `q` hands back its own memory.
+    mesh = init_device_mesh("cpu", (dist.get_world_size(), 1))
+    q, k = (
+        distribute_tensor(s.values(6, 2, 5, 4), mesh, [Shard(0), Shard(axis)]).clone()
+        for axis in (1, 2)
+    )
+    out = ad.split_k(q, k, k)
+    q.detach().mul_(3)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+    leaf = s.shard(s.values(2, 6, 5, 4, dtype=torch.float32), 1)
+    grads = []
+    for factor in (1, 3):
+        q = leaf.clone()
+        with torch.autocast("cpu"):
+            out = ad.split_k(q, q, q)
+        q.detach().mul_(factor)
+        grads.append(s.whole(torch.autograd.grad(out.sum(), leaf)[0]))
+    torch.testing.assert_close(*grads)
+
+
+def test_an_edit_raises_just_when_it_reaches_what_was_saved(world):
+    world.run(edits_of_gathered_and_cast_tensors)
