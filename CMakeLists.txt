@@ -76,7 +76,8 @@ if(NOT EXISTS "${cutlass}/source/include/cute")
 endif()
 
 add_library(${package} SHARED
-  csrc/backward/backward.cu csrc/forward/forward.cu csrc/api.cu csrc/hopper/tensor_map.cu)
+  csrc/backward/backward.cu csrc/forward/forward.cu csrc/api.cu csrc/hopper/tensor_map.cu
+  csrc/schedule/pack.cu csrc/schedule/video_tables.cu)
 target_include_directories(${package} PRIVATE csrc)
 target_include_directories(${package} SYSTEM PRIVATE "${cutlass}/source/include")
 target_compile_options(${package} PRIVATE

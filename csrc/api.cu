@@ -1,6 +1,8 @@
 #include "api.h"
 
-#include "dispatch.cuh"
+#include "directions.h"
+#include "hopper/launch.cuh"
+#include "workspace.h"
 
 namespace {
 

@@ -4,7 +4,7 @@
 #include <stdint.h>
 
 // Raise it, here and in abi.py, with every change to this file or to what a call means.
-#define ATTN_SM90_ABI_VERSION 1
+#define ATTN_SM90_ABI_VERSION 2
 
 enum { ATTN_FLOAT16 = 0, ATTN_BFLOAT16 = 1 };
 enum { ATTN_SLIDING_TILE = 0, ATTN_BLOCK_SPARSE = 1 };
@@ -24,9 +24,9 @@ typedef struct {
 } AttnLengths;
 
 typedef struct {
-  int32_t canvas[3], tile[3];
-  int32_t raster;
-  const int32_t* windows;  // On the device: [H,3], in tiles, none larger than its axis.
+  int32_t canvas[3], tile[3];  // No side of the tile is longer than the canvas's.
+  int32_t raster, text_first;
+  const int32_t* windows;  // On the host: [H,3], in tiles, none larger than its axis.
   AttnLengths text_len;
 } AttnSlidingTile;
 
@@ -60,7 +60,7 @@ extern "C" {
 
 int32_t attn_sm90_abi_version(void);
 
-// Depends on sizes alone: no pointer or stride is read.
+// Depends on sizes, windows and which strides are 0. No device memory is read.
 int64_t attn_sm90_workspace_bytes(const AttnCall* call);
 
 // Null if the driver can run this library. Otherwise why not, valid until the thread's next call.

@@ -4,14 +4,14 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include "directions.h"
 #include "schedule/block_lists.cuh"
-#include "schedule/sliding_tile.h"
+#include "schedule/even_tiles.h"
+#include "schedule/ragged_tiles.h"
+#include "schedule/video_passes.h"
 #include "workspace.h"
 
 namespace attn {
-
-void forward(const AttnCall& call);
-void backward(const AttnCall& call);
 
 template <class T, int kSize>
 struct Format {
@@ -31,10 +31,20 @@ void with_format(const AttnCall& call, Run run) {
   throw std::invalid_argument("the dtype is neither float16 nor bfloat16");
 }
 
-// Also enqueues whatever the schedule needs built.
+// Also clears the counters, and enqueues whatever the schedule needs built.
 template <Side kSide, class Run>
 void with_schedule(const AttnCall& call, const Workspace& workspace, Run run) {
-  if (call.op == ATTN_SLIDING_TILE) return run(SlidingTileSchedule<kSide>(call));
+  check(cudaMemsetAsync(workspace.counters, 0, sizeof(Counters), stream_of(call)),
+        "clearing the counters");
+  if (call.op == ATTN_SLIDING_TILE) {
+    const Video video(call);
+    const Windows windows = windows_on_device(call, workspace.windows);
+    if (video.even()) return run(EvenTileSchedule<kSide>(call, video, windows));
+    const RaggedPlanner planner(call, video, windows);
+    make_plans(call, planner, workspace.plans);
+    pack(call, workspace, planner.layout());
+    return run(RaggedTileSchedule<kSide>(call, video, planner, workspace.plans));
+  }
   if (call.op != ATTN_BLOCK_SPARSE) throw std::invalid_argument("the op is unknown");
   const BlockSparseSchedule<kSide> schedule(call, workspace.lists);
   build_lists(schedule, call);

@@ -18,7 +18,8 @@ struct BackwardParams {
 
 template <class T, int kHeadSize, class Schedule>
 class BackwardConsumer {
-  using Storage = QueryStreamStorage<kHeadSize>;
+  using Storage = QueryStreamStorage<kHeadSize, Schedule>;
+  using Sums = typename Storage::Sums;
   using Scores = Accumulator<kUnitTokens>;
   using Weights = Fragment<T, kUnitTokens>;
 
@@ -28,29 +29,26 @@ class BackwardConsumer {
       : params_(params), storage_(storage), consumer_(consumer), queries_(storage.query_ring) {}
 
   __device__ __forceinline__ void run() {
-    RingReader items(storage_.item_ring);
-    RingReader keys(storage_.key_ring);
-    const Ticket kept = keys.ticket(0, kBoth);
-    while (true) {
-      const auto announced = items.wait(0, kBoth);
-      const KeyItem& item = storage_.items[announced.slot];
+    for (uint32_t position = 0;; ++position) {
+      const KeyItem& item = storage_.items[storage_.item_ring.wait_for(position)];
       if (warp_agrees(item.batch < 0)) return;
-      unit_ = {uniform(item.keys[consumer_].bits)};
       const StepOrder order(uniform(item.steps), consumer_);
       if (warp_agrees(item.group_member == 0)) {
         grad_k_.clear();
         grad_v_.clear();
-        keys.wait(kept);
+        storage_.key_ring.wait_for(item.key_position);
+        if (Schedule::kPacked) fence_for_wgmma();
       }
+      limits_ = uniform(storage_.keys[consumer_].pad() << 1 | item.huge_lse);
       if (order.shared > 0) take_shared_steps(order.shared);
       take_own_steps(order);
       queries_.advance(order.slots());
       if (warp_agrees(item.group_member == params_.stream.group - 1)) {
-        keys.release(kept);
-        store(item.batch, item.kv_head);
+        const auto unit = storage_.keys[consumer_];
+        storage_.key_ring.release(item.key_position);
+        store(item.batch, item.kv_head, unit);
       }
-      items.release(announced);
-      items.advance(1);
+      storage_.item_ring.release(position);
     }
   }
 
@@ -61,25 +59,28 @@ class BackwardConsumer {
   __device__ __forceinline__ void take_shared_steps(int steps) {
     constexpr int kColumns = kHeadSize / kConsumers;
     Accumulator<kColumns> grad_q;
-    int late_unit = 0;
+    // A step's rows can be read at its end or in the next step. The faster was measured.
+    constexpr bool kReadsRowsLate = Schedule::kPacked && kHeadSize == 128;
+    typename Sums::Rows late_rows{};
+    auto add_grad_q = [&] {
+      add_to(Sums(params_.grad_q_sums, late_rows, consumer_ * kColumns), grad_q);
+    };
     auto start_grad_q = [&](int step) {
       start_matmul<T, Storage::kKeys>(grad_q, Into::kOverwrite,
                                       operand<Major::MN>(storage_.grad_scores[step & 1]),
                                       operand<Major::MN>(storage_.k, 0, consumer_ * kColumns));
-    };
-    auto add_grad_q = [&] {
-      add_to_sums<kHeadSize>(params_.grad_q_sums, late_unit, consumer_ * kColumns, grad_q);
     };
 
     storage_.exchange.arrive_warp();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const auto ticket = queries_.wait(step, kBoth);
-      const int slot = ticket.slot, unit = storage_.units[slot];
+      const int slot = ticket.slot;
       Weights weights, grad_scores;
       differentiate(step, slot, weights, grad_scores);
       start_grad_v(slot, weights);
       wait_for_exchange();
+      if (kReadsRowsLate) late_rows = rows_of(step - 1);
       grad_scores.store(storage_.grad_scores[step & 1], first_row());
       // At step 0 the result is dropped; a branch around a wgmma would serialise them all.
       start_grad_q(step - 1);
@@ -88,11 +89,12 @@ class BackwardConsumer {
       finish_matmuls<1>(grad_q);
       storage_.exchange.arrive_warp();
       if (step > 0) add_grad_q();
-      late_unit = unit;
+      if (!kReadsRowsLate) late_rows = rows_of(step);
       finish_matmuls<0>(grad_k_, grad_v_);
       queries_.release(ticket);
     }
     wait_for_exchange();
+    if (kReadsRowsLate) late_rows = rows_of(steps - 1);
     start_grad_q(steps - 1);
     finish_matmuls<0>(grad_q);
     storage_.exchange.arrive_warp();
@@ -104,7 +106,8 @@ class BackwardConsumer {
 #pragma unroll 1
     for (int step = order.shared; step < order.mine; ++step) {
       const auto ticket = queries_.wait(order.place(step), consumer_);
-      const int slot = ticket.slot, unit = storage_.units[slot];
+      const auto rows = rows_of(order.place(step));
+      const int slot = ticket.slot;
       Weights weights, grad_scores;
       differentiate(step, slot, weights, grad_scores);
       start_grad_v(slot, weights);
@@ -121,7 +124,7 @@ class BackwardConsumer {
                                    operand<Major::MN>(staged, first_row()),
                                    operand<Major::MN>(storage_.k, first_row()));
       finish_matmuls<0>(grad_q);
-      add_to_sums<kHeadSize>(params_.grad_q_sums, unit, 0, grad_q);
+      add_to(Sums(params_.grad_q_sums, rows, 0), grad_q);
     }
   }
 
@@ -149,10 +152,12 @@ class BackwardConsumer {
           fast_exp2(fmaf(scores.at[i], params_.scale_log2, -of_query(stats.lse_log2, i)));
     }
     scores.pin();
-    if (unit_.pad()) {
+    // Padding gets no weight. With huge scores, the LSE's rounding could make weights overflow.
+    if (limits_) {
+      const int pad = (limits_ >> 1) + (step >> 30);
 #pragma unroll
       for (int i = 0; i < Scores::kSize; ++i) {
-        if (Scores::row(Scores::half_of(i)) < unit_.pad()) scores.at[i] = 0.f;
+        scores.at[i] = at_most(scores.at[i], Scores::row(Scores::half_of(i)) >= pad);
       }
       // Also gives ptxas a branch, without which it moves the wait above the exponentials.
       finish_matmuls<0>(grad_weights);
@@ -176,14 +181,18 @@ class BackwardConsumer {
                                  operand<Major::MN>(storage_.q[slot]));
   }
 
+  // Of the slot `ahead` places into the item.
+  __device__ auto rows_of(int ahead) const { return storage_.rows_at(queries_.position() + ahead); }
+
   // Each arrival says: my score gradients are stored, and I have read those of the step before.
   __device__ __forceinline__ void wait_for_exchange() { storage_.exchange.wait(exchanges_++ & 1); }
 
-  __device__ __forceinline__ void store(int batch, int kv_head) const {
-    const TokenLayout& layout = params_.stream.schedule.kept_layout();
+  __device__ __forceinline__ void store(int batch, int kv_head,
+                                        typename Schedule::Kept unit) const {
+    const auto& layout = params_.stream.schedule.kept_layout();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int token = layout.token(unit_, grad_k_.row(half));
+      const int token = layout.token(unit, grad_k_.row(half));
       const bool exists = token < layout.tokens;
       store_row(row_of<T>(params_.grad_k, batch, kv_head, token), exists, grad_k_, half,
                 params_.scale);
@@ -198,16 +207,20 @@ class BackwardConsumer {
   const int consumer_;
   RingReader<Storage::kSlots> queries_;
   uint32_t exchanges_ = 0, own_steps_ = 0;
-  Unit unit_;
+  int limits_;  // Twice the rows of padding, plus 1 if weights could exceed 1.
   Accumulator<kHeadSize> grad_k_, grad_v_;
 };
 
 template <class T, int kHeadSize, class Schedule>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     backward_kernel(const __grid_constant__ BackwardParams<Schedule> params) {
-  specialize_warps<QueryStreamStorage<kHeadSize>>(
+  specialize_warps<QueryStreamStorage<kHeadSize, Schedule>>(
       [&](auto& storage, int warp) {
-        if (warp == 0) QueryStream<kHeadSize, Schedule>(params.stream, storage).run();
+        if (warp == 0) {
+          QueryStream<kHeadSize, Schedule>(params.stream, storage).run();
+        } else if (warp < kBackwardProducers) {
+          load_keys(params.stream, storage, warp - 1);
+        }
       },
       [&](auto& storage, int consumer) {
         BackwardConsumer<T, kHeadSize, Schedule>(params, storage, consumer).run();
@@ -216,17 +229,19 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
 template <class T, int kHeadSize, class Schedule>
 void run_backward(const AttnCall& call, const Schedule& schedule, const Workspace& workspace) {
-  static_assert(sizeof(QueryStreamStorage<kHeadSize>) <= kMaxSharedBytes);
-  const QueryPassParams pass{call, workspace, schedule.visited_layout()};
+  static_assert(sizeof(QueryStreamStorage<kHeadSize, Schedule>) <= kMaxSharedBytes);
+  using Sums = typename QueryStreamStorage<kHeadSize, Schedule>::Sums;
+  using Layout = std::decay_t<decltype(schedule.visited_layout())>;
+  const QueryPassParams<Layout> pass{call, workspace, schedule.visited_layout()};
   const int units = call.batch * call.heads * pass.layout.units();
-  launch(prepare_kernel<T, kHeadSize>, units, kWarpgroupThreads, 0, call, pass);
+  launch(prepare_kernel<T, kHeadSize, Layout>, units, kWarpgroupThreads, 0, call, pass);
   const BackwardParams<Schedule> params{
       {call, schedule, workspace}, call.grad_k, call.grad_v,
       workspace.grad_q_sums,       call.scale,  call.scale * kLog2E};
   launch(backward_kernel<T, kHeadSize, Schedule>,
          smaller(params.stream.queue.items, call.multiprocessors), kBlockThreads,
-         sizeof(QueryStreamStorage<kHeadSize>), call, params);
-  launch(finish_kernel<T, kHeadSize>, units, kWarpgroupThreads, 0, call, pass);
+         sizeof(QueryStreamStorage<kHeadSize, Schedule>), call, params);
+  launch(finish_kernel<T, kHeadSize, Sums, Layout>, units, kWarpgroupThreads, 0, call, pass);
 }
 
 }  // namespace attn

@@ -1,44 +1,26 @@
-// The light passes over the queries before and after the backward's main kernel, and the fp32 sums
-// of grad_q that lie between them.
+// The light passes over the queries before and after the backward's main kernel.
 #pragma once
 
+#include "backward/query_sums.cuh"
 #include "hopper/exp2.cuh"
 #include "hopper/store.cuh"
-#include "schedule/token_layout.h"
 #include "workspace.h"
 
 namespace attn {
 
-// A unit's sums lie in the order of an Accumulator's registers, so that a warp's accesses to them
-// are contiguous. These are this thread's four values of the eight columns from `column` on.
-template <int kHeadSize>
-__device__ __forceinline__ float4* sums_at(float* sums, int64_t unit, int column) {
-  return reinterpret_cast<float4*>(sums + unit * kUnitTokens * kHeadSize) +
-         column / 8 * kWarpgroupThreads + threadIdx.x % kWarpgroupThreads;
-}
-
-template <int kHeadSize, int kColumns>
-__device__ __forceinline__ void add_to_sums(float* sums, int64_t unit, int first_column,
-                                            const Accumulator<kColumns>& part) {
-  float4* target = sums_at<kHeadSize>(sums, unit, first_column);
-#pragma unroll
-  for (int i = 0; i < part.kSize; i += 4) {
-    asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(
-                     target + i / 4 * kWarpgroupThreads),
-                 "f"(part.at[i]), "f"(part.at[i + 1]), "f"(part.at[i + 2]), "f"(part.at[i + 3])
-                 : "memory");
-  }
-}
+// Below this, rounding lifts a weight above 1 by far less than rounding it to 16 bits does.
+constexpr float kHugeLse = 256.f;
 
 // Both passes give one warpgroup to each unit of each head.
+template <class Layout>
 struct QueryPassParams {
   AttnCall call;
   Workspace workspace;
-  TokenLayout layout;
+  Layout layout;
 
   __device__ int plane() const { return blockIdx.x / layout.units(); }
   __device__ int token(int row) const {
-    return layout.token(layout.unit(blockIdx.x % layout.units()), row);
+    return layout.token_at(blockIdx.x % layout.units() * kUnitTokens + row);
   }
   template <class T>
   __device__ T* row(const AttnTensor& tensor, int token) const {
@@ -58,59 +40,64 @@ __device__ __forceinline__ float dot8(const T* a, const T* b) {
   return sum;
 }
 
-// Fills RowStats, and clears the sums and the counters.
-template <class T, int kHeadSize>
+// Fills RowStats, and clears the sums.
+template <class T, int kHeadSize, class Layout>
 __global__ void __launch_bounds__(kWarpgroupThreads)
-    prepare_kernel(const __grid_constant__ QueryPassParams params) {
+    prepare_kernel(const __grid_constant__ QueryPassParams<Layout> params) {
   constexpr int kRowThreads = kHeadSize / 8, kRowsAtOnce = kWarpgroupThreads / kRowThreads;
   const AttnCall& call = params.call;
   const int column = threadIdx.x % kRowThreads * 8;
+  __shared__ int tokens[kUnitTokens];
   __shared__ float dots[kUnitTokens];
+  if (threadIdx.x < kUnitTokens) tokens[threadIdx.x] = params.token(threadIdx.x);
+  __syncthreads();
 #pragma unroll
   for (int i = 0; i < kUnitTokens / kRowsAtOnce; ++i) {
     const int row = i * kRowsAtOnce + threadIdx.x / kRowThreads;
-    const int token = smaller(params.token(row), call.queries - 1);
-    float dot =
-        dot8(params.row<T>(call.out, token) + column, params.row<T>(call.grad_out, token) + column);
+    const int token = smaller(tokens[row], call.queries - 1);
+    float dot = dot8(params.template row<T>(call.out, token) + column,
+                     params.template row<T>(call.grad_out, token) + column);
 #pragma unroll
     for (int distance = 1; distance < kRowThreads; distance *= 2) {
       dot += __shfl_xor_sync(~0u, dot, distance);
     }
     if (column == 0) dots[row] = dot;
   }
+  constexpr int kFours = kUnitTokens * kHeadSize / 4;
+  float4* sums =
+      reinterpret_cast<float4*>(params.workspace.grad_q_sums) + int64_t(blockIdx.x) * kFours;
 #pragma unroll
-  for (int first = 0; first < kHeadSize; first += 8) {
-    *sums_at<kHeadSize>(params.workspace.grad_q_sums, blockIdx.x, first) = {0.f, 0.f, 0.f, 0.f};
-  }
-  if (blockIdx.x == 0 && threadIdx.x == 0) *params.workspace.counters = {};
+  for (int i = 0; i < kFours; i += kWarpgroupThreads) sums[i + threadIdx.x] = {0.f, 0.f, 0.f, 0.f};
   __syncthreads();
 
   const int row = threadIdx.x;
   if (row >= kUnitTokens) return;
-  const int token = params.token(row);
+  const int token = tokens[row];
   const int64_t at = int64_t(params.plane()) * call.queries + token;
   const float lse = token < call.queries ? call.lse[at] : -INFINITY;
   const bool live = lse != -INFINITY;
+  if (live && fabsf(lse) > kHugeLse) params.workspace.counters->huge_lse = 1;
   RowStats& stats = params.workspace.stats[blockIdx.x];
   stats.lse_log2[row] = live ? lse * kLog2E : INFINITY;
   stats.delta[row] = live ? dots[row] - (call.grad_lse ? call.grad_lse[at] : 0.f) : 0.f;
 }
 
 // Scales and rounds the sums into grad_q.
-template <class T, int kHeadSize>
+template <class T, int kHeadSize, class Sums, class Layout>
 __global__ void __launch_bounds__(kWarpgroupThreads)
-    finish_kernel(const __grid_constant__ QueryPassParams params) {
+    finish_kernel(const __grid_constant__ QueryPassParams<Layout> params) {
   Accumulator<kHeadSize> sums;
-#pragma unroll
-  for (int i = 0; i < sums.kSize; i += 4) {
-    const float4 four = *sums_at<kHeadSize>(params.workspace.grad_q_sums, blockIdx.x, 2 * i);
-    sums.at[i] = four.x, sums.at[i + 1] = four.y, sums.at[i + 2] = four.z, sums.at[i + 3] = four.w;
-  }
+  const Sums stored(params.workspace.grad_q_sums,
+                    Sums::rows_of(blockIdx.x, Unit::of(0, kUnitTokens)), 0);
+  stored.for_each(sums, [](const float4* source, float& a, float& b, float& c, float& d) {
+    const float4 four = *source;
+    a = four.x, b = four.y, c = four.z, d = four.w;
+  });
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int token = params.token(sums.row(half));
-    store_row(params.row<T>(params.call.grad_q, token), token < params.call.queries, sums, half,
-              params.call.scale);
+    store_row(params.template row<T>(params.call.grad_q, token), token < params.call.queries, sums,
+              half, params.call.scale);
   }
 }
 

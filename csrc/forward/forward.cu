@@ -5,13 +5,10 @@ namespace attn {
 
 void forward(const AttnCall& call) {
   const Workspace workspace(call);
-  check(cudaMemsetAsync(workspace.counters, 0, sizeof(Counters), stream_of(call)),
-        "clearing the counters");
   with_schedule<Side::kQueries>(call, workspace, [&](const auto& schedule) {
     with_format(call, [&](auto format) {
       using Format = decltype(format);
-      run_forward<typename Format::Element, Format::kHeadSize>(call, schedule,
-                                                               &workspace.counters->items_taken);
+      run_forward<typename Format::Element, Format::kHeadSize>(call, schedule, workspace);
     });
   });
 }

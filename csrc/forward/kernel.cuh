@@ -4,8 +4,7 @@
 #include <cfloat>
 #include <cmath>
 
-#include "forward/key_stream.cuh"
-#include "forward/softmax.cuh"
+#include "forward/steps.cuh"
 #include "hopper/launch.cuh"
 #include "hopper/store.cuh"
 
@@ -22,18 +21,20 @@ struct ForwardParams {
 
 template <class T, int kHeadSize, class Schedule>
 __device__ __forceinline__ void consume_forward(const ForwardParams<Schedule>& params,
-                                                KeyStreamStorage<kHeadSize>& storage,
+                                                KeyStreamStorage<kHeadSize, Schedule>& storage,
                                                 int consumer) {
-  RingReader keys(storage.key_ring);
-  RingReader values(storage.value_ring);
+  using Steps = ForwardSteps<T, kHeadSize, KeyStreamStorage<kHeadSize, Schedule>>;
+  Steps steps(storage, consumer);
+  auto& keys = steps.keys;
 
   while (true) {
     const auto queries = keys.wait(0, kBoth);
-    const QueryItem& item = storage.items[queries.slot];
+    const auto& item = storage.items[queries.slot];
     const int batch = uniform(item.batch);
-    if (warp_agrees(batch < 0)) return;
+    if (warp_agrees(batch < 0)) return steps.close(consumer);
     const int head = uniform(item.head);
-    const Unit unit{uniform(item.queries[consumer].bits)};
+    const auto& layout = params.stream.schedule.kept_layout();
+    const auto unit = item.queries[consumer];
     const StepOrder order(uniform(item.steps), consumer);
     Fragment<T, kHeadSize> q;
     q.load(storage.keys[queries.slot], consumer * kUnitTokens);
@@ -43,78 +44,13 @@ __device__ __forceinline__ void consume_forward(const ForwardParams<Schedule>& p
 
     Accumulator<kHeadSize> out;
     out.clear();
-    OnlineSoftmax softmax(params.scale_log2);
-    if (order.mine > 0) {
-      Accumulator<kStepKeys> scores;
-      Fragment<T, kStepKeys> weights;
-      auto start_scores = [&](int slot) {
-        start_matmul<T, kHeadSize>(scores, Into::kOverwrite, q,
-                                   operand<Major::K>(storage.keys[slot]));
-      };
-      auto start_values = [&](int slot) {
-        start_matmul<T, kStepKeys>(out, Into::kAdd, weights,
-                                   operand<Major::MN>(storage.values[slot]));
-      };
-      auto draw = [&](auto& ring, int step) {
-        return ring.ticket(order.place(step), order.audience(step));
-      };
-      auto pads_of = [&](int slot) {
-        return *reinterpret_cast<const uint32_t*>(storage.pads[slot]);
-      };
+    const int tokens[2] = {layout.token(unit, out.row(0)), layout.token(unit, out.row(1))};
+    typename Steps::Softmax softmax(params.scale_log2);
+    steps.take(order, q, softmax, out);
 
-      auto key = draw(keys, 0);
-      keys.wait(key);
-      start_scores(key.slot);
-      const uint32_t first_pads = pads_of(key.slot);
-      finish_matmuls<0>(scores);
-      keys.release(key);
-      hide_padding(scores, first_pads);
-      if (softmax.outgrown_by(scores)) softmax.move_shift(out);
-      softmax.exponentiate(scores);
-
-      // The softmax of a step runs while the previous step's weights meet their values. The wait
-      // for that matmul opens the next pass: in the same pass, ptxas would move it above the
-      // softmax.
-      auto value = key;
-      auto round_weights = [&](int step) {
-        finish_matmuls<0>(out);
-        if (step > 1) values.release(value);
-        weights.round_from(scores);
-      };
-      key = draw(keys, 1);
-#pragma unroll 1
-      for (int step = 1; step < order.mine; ++step) {
-        round_weights(step);
-        keys.wait(key);
-        start_scores(key.slot);
-        values.wait(value = draw(values, step - 1));
-        start_values(value.slot);
-        const uint32_t pads = pads_of(key.slot);
-        const auto next_key = draw(keys, step + 1);
-        finish_matmuls<1>(scores);
-        keys.release(key);
-        key = next_key;
-        hide_padding(scores, pads);
-        if (softmax.outgrown_by(scores)) {
-          finish_matmuls<0>(out);
-          softmax.move_shift(out);
-        }
-        softmax.exponentiate(scores);
-      }
-
-      round_weights(order.mine);
-      values.wait(value = draw(values, order.mine - 1));
-      start_values(value.slot);
-      finish_matmuls<0>(out);
-      values.release(value);
-    }
-    keys.advance(order.slots());
-    values.advance(order.slots());
-
-    const TokenLayout& layout = params.stream.schedule.kept_layout();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int token = layout.token(unit, out.row(half));
+      const int token = tokens[half];
       const bool exists = token < layout.tokens;
       const auto [reciprocal, lse] = softmax.total(half);
       store_row(row_of<T>(params.out, batch, head, token), exists, out, half, reciprocal);
@@ -128,22 +64,22 @@ __device__ __forceinline__ void consume_forward(const ForwardParams<Schedule>& p
 template <class T, int kHeadSize, class Schedule>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     forward_kernel(const __grid_constant__ ForwardParams<Schedule> params) {
-  specialize_warps<KeyStreamStorage<kHeadSize>>(
+  specialize_warps<KeyStreamStorage<kHeadSize, Schedule>>(
       [&](auto& storage, int warp) { stream_keys(params.stream, storage, warp); },
       [&](auto& storage, int consumer) { consume_forward<T>(params, storage, consumer); });
 }
 
 template <class T, int kHeadSize, class Schedule>
-void run_forward(const AttnCall& call, const Schedule& schedule, uint32_t* taken) {
+void run_forward(const AttnCall& call, const Schedule& schedule, const Workspace& workspace) {
   const bool zero = std::abs(call.scale) < FLT_MIN;
-  const ForwardParams<Schedule> params{{call, schedule, taken},
+  const ForwardParams<Schedule> params{{call, schedule, workspace},
                                        call.out,
                                        call.lse,
                                        zero ? 1.f : std::abs(call.scale) * kLog2E,
                                        zero ? 0.f : std::copysign(1.f, call.scale)};
   launch(forward_kernel<T, kHeadSize, Schedule>,
          smaller(params.stream.queue.items, call.multiprocessors), kBlockThreads,
-         sizeof(KeyStreamStorage<kHeadSize>), call, params);
+         sizeof(KeyStreamStorage<kHeadSize, Schedule>), call, params);
 }
 
 }  // namespace attn

@@ -1,9 +1,10 @@
 // The forward's producer: it keeps a pair of query units, and streams keys and values past them.
 #pragma once
 
+#include "hopper/kept_source.cuh"
 #include "hopper/ring.cuh"
-#include "hopper/tensor_map.cuh"
 #include "schedule/pair_cursor.cuh"
+#include "workspace.h"
 
 namespace attn {
 
@@ -11,17 +12,18 @@ constexpr int kStepVisits = 2;
 constexpr int kStepKeys = kStepVisits * kUnitTokens;
 
 // What the consumers learn of an item. A negative batch ends the kernel.
+template <class Kept>
 struct QueryItem {
   int batch, head;
-  Unit queries[kConsumers];
+  Kept queries[kConsumers];
   PairSteps steps;
 };
 
 // Seven slots of 32 KB fill the chip at D=128. The queries pass through a key slot on their way to
 // the consumers' registers, and so need no room of their own.
-template <int kHeadSize>
+template <int kHeadSize, class Schedule>
 struct KeyStreamStorage {
-  static constexpr int kKeySlots = 4, kValueSlots = 3;
+  static constexpr int kKeySlots = kHeadSize == 64 ? 6 : 4, kValueSlots = kHeadSize == 64 ? 6 : 3;
   using Slot = Tile<kStepKeys, kHeadSize>;
 
   Slot keys[kKeySlots], values[kValueSlots];
@@ -29,7 +31,7 @@ struct KeyStreamStorage {
   Ring<kValueSlots> value_ring;
   // For each half unit of a key slot, how many of its first rows are padding.
   alignas(4) uint8_t pads[kKeySlots][2 * kStepVisits];
-  QueryItem items[kKeySlots];
+  QueryItem<typename Schedule::Kept> items[kKeySlots];
   uint32_t mailbox[2];
 
   __device__ void init() {
@@ -40,17 +42,18 @@ struct KeyStreamStorage {
 
 template <class Schedule>
 struct KeyStreamParams {
-  TensorMap q, k, v;
+  KeptSourceOf<Schedule> q;
+  TensorMap k, v;
   Schedule schedule;
   WorkQueue queue;
   int group;
 
-  KeyStreamParams(const AttnCall& call, const Schedule& schedule, uint32_t* taken)
+  KeyStreamParams(const AttnCall& call, const Schedule& schedule, const Workspace& workspace)
       : q(call.q, call, call.heads, schedule.kept_layout()),
-        k(call.k, call, call.kv_heads, schedule.visited_layout()),
-        v(call.v, call, call.kv_heads, schedule.visited_layout()),
+        k(workspace.visited[0].streamed, call, call.kv_heads, schedule.visited_layout()),
+        v(workspace.visited[1].streamed, call, call.kv_heads, schedule.visited_layout()),
         schedule(schedule),
-        queue(taken, call.batch, call.heads, schedule.pairs()),
+        queue(&workspace.counters->items_taken, call.batch, call.heads, schedule.pairs()),
         group(call.heads / call.kv_heads) {}
 };
 
@@ -58,39 +61,39 @@ struct KeyStreamParams {
 // schedulers with the consumers' warps, so a single busy one would hold its warpgroups back.
 template <bool kKeys, int kHeadSize, class Schedule, int kSlots>
 __device__ __forceinline__ void stream_part(const KeyStreamParams<Schedule>& params,
-                                            KeyStreamStorage<kHeadSize>& storage,
+                                            KeyStreamStorage<kHeadSize, Schedule>& storage,
                                             Ring<kSlots>& slots, int part) {
   RingWriter ring(slots);
-  auto load = [&](int slot, int audience, const TensorMap& map, const TokenLayout& layout,
-                  int batch, int head, Visit visit) {
-    auto& tile = kKeys ? storage.keys[slot] : storage.values[slot];
-    Barrier& full = ring.full(slot, audience);
-    full.arrive_expecting(sizeof(tile) / kStepVisits);
-    load_visit(tile, part * kUnitTokens, map, layout, batch, head, visit, full);
-  };
-
   params.queue.template for_each<4>(storage.mailbox, [&](Work work) {
     const Schedule& schedule = params.schedule;
-    PairCursor<Schedule, kStepVisits> cursor(schedule, work, part, 0);
-    const QueryItem item{work.batch, work.head, {cursor.kept(0), cursor.kept(1)}, cursor.steps()};
+    int query_slot;
     if constexpr (kKeys) {
-      const int slot = ring.acquire();
-      if (cute::elect_one_sync()) {
-        if (part == 0) storage.items[slot] = item;
-        const Visit queries{part ? item.queries[1] : item.queries[0]};
-        load(slot, kBoth, params.q, schedule.kept_layout(), work.batch, work.head, queries);
-      }
+      const auto queries = schedule.kept(work.batch, work.head, work.pair, part);
+      query_slot = ring.acquire();
+      if (lane_index() == 0) storage.items[query_slot].queries[part] = queries;
+      params.q.load(storage.keys[query_slot], part * kUnitTokens, schedule.kept_layout(),
+                    work.batch, work.head, queries, ring.full(query_slot, kBoth));
+    }
+    PairCursor<Schedule, kStepVisits> cursor(schedule, work, part, 0);
+    const PairSteps steps = cursor.steps();
+    if constexpr (kKeys) {
+      auto& item = storage.items[query_slot];
+      if (threadIdx.x == 0) item.batch = work.batch, item.head = work.head, item.steps = steps;
+      ring.full(query_slot, kBoth).arrive_once();
     }
     const int kv_head = work.head / params.group;
-    cursor.for_each_load(item.steps, [&](Visit visit, int audience) {
+    cursor.for_each_load(steps, [&](Visit visit, int audience) {
       const int slot = ring.acquire();
       if (!cute::elect_one_sync()) return;
       if constexpr (kKeys) {
         storage.pads[slot][2 * part] = visit.pad(0);
         storage.pads[slot][2 * part + 1] = visit.pad(1);
       }
-      load(slot, audience, kKeys ? params.k : params.v, schedule.visited_layout(), work.batch,
-           kv_head, visit);
+      auto& tile = kKeys ? storage.keys[slot] : storage.values[slot];
+      Barrier& full = ring.full(slot, audience);
+      full.arrive_expecting(sizeof(tile) / kStepVisits);
+      load_visit(tile, part * kUnitTokens, kKeys ? params.k : params.v, schedule.visited_layout(),
+                 work.batch, kv_head, visit, full);
     });
   });
 
@@ -103,7 +106,8 @@ __device__ __forceinline__ void stream_part(const KeyStreamParams<Schedule>& par
 
 template <int kHeadSize, class Schedule>
 __device__ __forceinline__ void stream_keys(const KeyStreamParams<Schedule>& params,
-                                            KeyStreamStorage<kHeadSize>& storage, int warp) {
+                                            KeyStreamStorage<kHeadSize, Schedule>& storage,
+                                            int warp) {
   if (warp < kStepVisits) {
     stream_part<true>(params, storage, storage.key_ring, warp);
   } else {

@@ -24,58 +24,52 @@ __device__ __forceinline__ void hide_padding(Accumulator<kKeys>& scores, uint32_
   }
 }
 
-// Scores are shifted by a value near their row's maximum, which moves only when a score passes it
-// by a margin. Most steps then need neither an exchange between lanes nor a correction.
+// Scores are shifted by an earlier maximum of their row, which moves only when the weights grow too
+// large. Most steps then need no search for a maximum, no exchange between lanes and no correction.
+template <class T, int kKeys>
 class OnlineSoftmax {
+  using Scores = Accumulator<kKeys>;
+  using Weights = Fragment<T, kKeys>;
+
  public:
   // `scale` is positive and includes log2(e).
   __device__ explicit OnlineSoftmax(float scale) : scale_(scale) {}
 
-  // Whether any row of the warp needs move_shift before these scores are exponentiated.
-  template <int kKeys>
-  __device__ __forceinline__ bool outgrown_by(const Accumulator<kKeys>& scores) {
-    // Several short chains of comparisons, because their latency is what a step waits for.
+  // Makes unnormalised weights with the present shift. If that is too low for any row of the warp,
+  // they do not count, and shift_and_weigh must follow.
+  __device__ __forceinline__ bool try_weigh(const Scores& scores, Weights& weights) {
+    const float2 sums = weigh(scores, weights);
+    if (__any_sync(~0u, fmaxf(sums.x, sums.y) > kLargestSum)) return false;
+    sum_[0] += sums.x, sum_[1] += sums.y;
+    return true;
+  }
+
+  // First moves the shift up to the maximum, and corrects the sums of earlier steps for that.
+  template <int kColumns>
+  __device__ __forceinline__ void shift_and_weigh(const Scores& scores, Weights& weights,
+                                                  Accumulator<kColumns>& out) {
+    // Several short chains of comparisons, for their latency.
     constexpr int kChains = 8;
-    float tops[kChains];
+    float tops[kChains], corrections[2];
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
       tops[i % kChains] = i < kChains ? scores.at[i] : fmaxf(tops[i % kChains], scores.at[i]);
     }
-    bool outgrown = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float* top = tops + 2 * half;
-      top_[half] = fmaxf(fmaxf(top[0], top[1]), fmaxf(top[4], top[5]));
-      outgrown |= fmaf(top_[half], scale_, -shift_[half]) > kMargin;
-    }
-    return __any_sync(~0u, outgrown);
-  }
-
-  // Moves the shift up to the maximum, and corrects the sums of earlier steps for that.
-  template <int kColumns>
-  __device__ __forceinline__ void move_shift(Accumulator<kColumns>& out) {
-    float corrections[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float top = fmaxf(top_[half], __shfl_xor_sync(~0u, top_[half], 1));
+      const float* own = tops + 2 * half;
+      float top = fmaxf(fmaxf(own[0], own[1]), fmaxf(own[4], own[5]));
+      top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
       top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
       const float shift = fmaxf(shift_[half], top * scale_);
       corrections[half] = fast_exp2(shift_[half] - shift);
       shift_[half] = shift;
-      sum_[half] *= corrections[half];
     }
 #pragma unroll
     for (int i = 0; i < out.kSize; ++i) out.at[i] *= corrections[out.half_of(i)];
-  }
-
-  // Turns scores into unnormalised weights.
-  template <int kKeys>
-  __device__ __forceinline__ void exponentiate(Accumulator<kKeys>& scores) {
-#pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) {
-      scores.at[i] = fast_exp2(fmaf(scores.at[i], scale_, -shift_[scores.half_of(i)]));
-      sum_[scores.half_of(i)] += scores.at[i];
-    }
+    const float2 sums = weigh(scores, weights);
+    sum_[0] = fmaf(sum_[0], corrections[0], sums.x);
+    sum_[1] = fmaf(sum_[1], corrections[1], sums.y);
   }
 
   struct Total {
@@ -90,12 +84,27 @@ class OnlineSoftmax {
   }
 
  private:
-  static constexpr float kMargin = 2.f;
+  // Returns the sums of this thread's weights in its two rows.
+  __device__ __forceinline__ float2 weigh(const Scores& scores, Weights& weights) const {
+    float sums[2];
+#pragma unroll
+    for (int i = 0; i < weights.kSize; ++i) {
+      const int half = i % 2;
+      const float low = fast_exp2(fmaf(scores.at[2 * i], scale_, -shift_[half]));
+      const float high = fast_exp2(fmaf(scores.at[2 * i + 1], scale_, -shift_[half]));
+      sums[half] = i < 2 ? low + high : sums[half] + (low + high);
+      weights.at[i] = pack<T>(low, high);
+    }
+    return {sums[0], sums[1]};
+  }
+
+  // Well within fp16's range.
+  static constexpr float kLargestSum = 4096.f;
   // Finite, so that scores of -inf give 0 and not NaN.
   static constexpr float kLowest = -3.4e38f;
 
   float scale_;
-  float shift_[2] = {kLowest, kLowest}, sum_[2] = {0.f, 0.f}, top_[2];
+  float shift_[2] = {kLowest, kLowest}, sum_[2] = {0.f, 0.f};
 };
 
 }  // namespace attn

@@ -12,8 +12,8 @@ constexpr int kConsumers = 2;
 constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
 constexpr int kBlockThreads = (1 + kConsumers) * kWarpgroupThreads;
 
-// Hardware barriers: one for each consumer, then this one.
-constexpr int kQueueBarrier = kConsumers;
+// Hardware barriers: one for each consumer, the queue's, and one for each consumer's turn.
+constexpr int kQueueBarrier = kConsumers, kTurnBarriers = kQueueBarrier + 1;
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
 
@@ -37,6 +37,19 @@ struct Barrier {
 
   __device__ void init(int arrivals) { Cutlass::init(&state, arrivals); }
   __device__ void arrive_expecting(int bytes) { Cutlass::arrive_and_expect_tx(&state, bytes); }
+  __device__ void expect(int bytes) { Cutlass::expect_transaction(&state, bytes); }
+
+  // The phase also waits for this thread's cp.async copies so far.
+  __device__ void expect_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(&state))
+                 : "memory");
+  }
+
+  // One arrival for the warp, after all that its lanes have done.
+  __device__ void arrive_once() {
+    __syncwarp();
+    if (cute::elect_one_sync()) arrive_expecting(0);
+  }
 
   // Every lane arrives, `count` times. One lane could speak for the warp, but racecheck cannot
   // follow that.
@@ -47,6 +60,11 @@ struct Barrier {
                  : "memory");
   }
 
+  // Whether `wait` would return at once, for the whole warp.
+  __device__ bool passed(uint32_t parity) {
+    return warp_agrees(Cutlass::test_wait(&state, parity, 1));
+  }
+
   __device__ void wait(uint32_t parity) {
     Cutlass::wait(&state, parity);
     asm volatile("" ::: "memory");
@@ -55,6 +73,14 @@ struct Barrier {
 
 __device__ __forceinline__ void sync_warpgroup(int consumer) {
   cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, consumer);
+}
+
+// Consumers that take turns at their matmuls do not meet in their softmaxes either.
+__device__ __forceinline__ void await_turn(int consumer) {
+  cutlass::arch::NamedBarrier::sync(kConsumerThreads, kTurnBarriers + consumer);
+}
+__device__ __forceinline__ void pass_turn(int consumer) {
+  cutlass::arch::NamedBarrier::arrive(kConsumerThreads, kTurnBarriers + 1 - consumer);
 }
 
 // The body of a kernel: the first warpgroup produces, and hands most of its registers to the
@@ -76,7 +102,9 @@ __device__ __forceinline__ void specialize_warps(Produce produce, Consume consum
     produce(storage, warp);
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
-    consume(storage, warp / 4 - 1);
+    // Hides where the address comes from, or ptxas would read a slow special register at each step.
+    void* same = __cvta_shared_to_generic(uniform(shared_address(&storage)));
+    consume(*static_cast<Storage*>(same), warp / 4 - 1);
   }
 }
 

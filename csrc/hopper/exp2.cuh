@@ -12,4 +12,11 @@ __device__ __forceinline__ float fast_exp2(float x) {
   return y;
 }
 
+// Unlike fminf, it keeps a NaN.
+__device__ __forceinline__ float at_most(float x, float limit) {
+  float y;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(x), "f"(limit));
+  return y;
+}
+
 }  // namespace attn

@@ -22,8 +22,8 @@ inline cudaStream_t stream_of(const AttnCall& call) {
 }
 
 template <class Params>
-void launch(void (*kernel)(Params), int blocks, int threads, int shared_bytes, const AttnCall& call,
-            const Params& params) {
+void launch(void (*kernel)(Params), dim3 blocks, int threads, int shared_bytes,
+            const AttnCall& call, const Params& params) {
   if (shared_bytes) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
           "reserving shared memory");

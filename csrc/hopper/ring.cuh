@@ -17,6 +17,13 @@ struct Ring {
     for (Barrier& barrier : full) barrier.init(writers);
     for (Barrier& barrier : empty) barrier.init(kConsumerThreads);
   }
+
+  // Where every slot is for both consumers, its position is all that a reader needs to keep.
+  __device__ int wait_for(uint32_t position) {
+    full[kBoth * kSlots + position % kSlots].wait(position / kSlots & 1);
+    return position % kSlots;
+  }
+  __device__ void release(uint32_t position) { empty[position % kSlots].arrive_warp(); }
 };
 
 template <int kSlots>
@@ -30,6 +37,8 @@ class RingWriter {
     ring_.empty[slot].wait((position_++ / kSlots & 1) ^ 1);
     return slot;
   }
+  // How many slots were acquired so far.
+  __device__ uint32_t position() const { return position_; }
   __device__ Barrier& full(int slot, int audience) { return ring_.full[audience * kSlots + slot]; }
 
  private:
@@ -40,6 +49,7 @@ class RingWriter {
 // A slot that a consumer will read.
 struct Ticket {
   int slot, barrier, arrivals;
+  bool filled = false;  // Known to be, which spares the wait.
 };
 
 template <int kSlots>
@@ -54,8 +64,12 @@ class RingReader {
     const int slot = (position_ + ahead) % kSlots;
     return {slot, audience * kSlots + slot, audience == kBoth ? 1 : kConsumers};
   }
+  __device__ Ticket peek(Ticket ticket) {
+    ticket.filled = ring_.full[ticket.barrier].passed(parities_ >> ticket.barrier & 1);
+    return ticket;
+  }
   __device__ void wait(const Ticket& ticket) {
-    ring_.full[ticket.barrier].wait(parities_ >> ticket.barrier & 1);
+    if (!ticket.filled) ring_.full[ticket.barrier].wait(parities_ >> ticket.barrier & 1);
     parities_ ^= 1u << ticket.barrier;
   }
   __device__ Ticket wait(int ahead, int audience) {
@@ -65,6 +79,7 @@ class RingReader {
   __device__ void release(const Ticket& ticket) {
     ring_.empty[ticket.slot].arrive_warp(ticket.arrivals);
   }
+  __device__ uint32_t position() const { return position_; }
   __device__ void advance(int slots) { position_ += slots; }
 
  private:

@@ -63,15 +63,16 @@ TensorMap::TensorMap(const AttnTensor& tensor, const AttnCall& call, int heads,
 
   const int64_t row = tensor.token_stride;
   auto encode_runs = [&](int box_rows) {
-    return encode(tensor.data, call.head_size,
-                  {Axis{kUnitTokens, row, box_rows}, Axis{layout.units(), kUnitTokens * row, 1},
-                   Axis{1, row, 1}, planes});
+    return encode(
+        tensor.data, call.head_size,
+        {Axis{kUnitTokens, row, box_rows}, Axis{layout.tokens, row, 1}, Axis{1, row, 1}, planes});
   };
   runs = encode_runs(kUnitTokens);
   half_runs = encode_runs(kHalfUnitTokens);
   if (layout.boxes) {
     const Extent canvas = layout.canvas(), box = layout.box;
-    boxes = encode(tensor.data, call.head_size,
+    boxes = encode(static_cast<char*>(tensor.data) + layout.origin * row * kElementBytes,
+                   call.head_size,
                    {Axis{canvas.w, row, box.w}, Axis{canvas.h, canvas.w * row, box.h},
                     Axis{canvas.t, canvas.h * canvas.w * row, box.t}, planes});
   }

@@ -6,6 +6,7 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "hopper/tile.cuh"
+#include "schedule/packed_layout.h"
 #include "schedule/token_layout.h"
 
 namespace attn {
@@ -13,19 +14,21 @@ namespace attn {
 // A tensor map has five axes and a raster canvas takes four, so batch and head share the fifth. Its
 // stride is the greatest common divisor of theirs.
 struct TensorMap {
-  CUtensorMap runs;       // (column, row in the unit, unit, 1, plane)
+  CUtensorMap runs;       // (column, row in the unit, the unit's first token, 1, plane)
   CUtensorMap half_runs;  // The same, with a box of 32 rows
   CUtensorMap boxes;      // (column, w, h, t, plane), in raster order only
   int batch_planes, head_planes;
 
   TensorMap(const AttnTensor& tensor, const AttnCall& call, int heads, const TokenLayout& layout);
+  TensorMap(const AttnTensor& tensor, const AttnCall& call, int heads, const PackedLayout& layout)
+      : TensorMap(tensor, call, heads, TokenLayout{layout.tokens}) {}
 };
 
 // Starts loading 64 rows of a tile. One thread calls it.
-template <int kRows, int kColumns>
+template <int kRows, int kColumns, class Layout>
 __device__ __forceinline__ void load_visit(Tile<kRows, kColumns>& tile, int first_row,
-                                           const TensorMap& map, const TokenLayout& layout,
-                                           int batch, int head, Visit visit, Barrier& full) {
+                                           const TensorMap& map, const Layout& layout, int batch,
+                                           int head, Visit visit, Barrier& full) {
   const int plane = batch * map.batch_planes + head * map.head_planes;
   auto load = [&](const CUtensorMap& shape, int row, Extent corner) {
 #pragma unroll
@@ -36,15 +39,17 @@ __device__ __forceinline__ void load_visit(Tile<kRows, kColumns>& tile, int firs
                                    column, corner.w, corner.h, corner.t, plane);
     }
   };
-  const int index = visit.unit.index();
-  if (visit.paired()) {
-    load(map.half_runs, first_row, {0, index, -visit.pad(0)});
-    load(map.half_runs, first_row + kHalfUnitTokens, {0, visit.partner.index(), -visit.pad(1)});
-  } else if (index < layout.boxes) {
-    load(map.boxes, first_row, layout.corner(index));
-  } else {
-    load(map.runs, first_row, {0, index, -visit.unit.pad()});
+  if constexpr (std::is_same_v<Layout, TokenLayout>) {
+    if (visit.paired()) {
+      load(map.half_runs, first_row, {0, layout.start(visit.unit), -visit.pad(0)});
+      return load(map.half_runs, first_row + kHalfUnitTokens,
+                  {0, layout.start(visit.partner), -visit.pad(1)});
+    }
+    if (visit.unit.index() < layout.boxes) {
+      return load(map.boxes, first_row, layout.corner(visit.unit.index()));
+    }
   }
+  load(map.runs, first_row, {0, layout.start(visit.unit), -visit.unit.pad()});
 }
 
 }  // namespace attn

@@ -28,7 +28,7 @@ struct alignas(1024) Tile {
   uint8_t bytes[kPanels * kPanelBytes];
 
   // Of eight columns, from a multiple of eight.
-  static __device__ int offset(int row, int column) {
+  static __device__ int offset(uint32_t row, uint32_t column) {
     return column / kPanelColumns * kPanelBytes + row * kPanelRowBytes +
            ((column % kPanelColumns / 8) ^ (row % 8)) * 16;
   }

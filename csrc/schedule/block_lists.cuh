@@ -11,13 +11,13 @@ constexpr int kListWarps = 4;
 // One warp per pair. It sweeps the mask twice: to size the sections of both lists, and to fill
 // them.
 template <Side kSide>
-__global__ void __launch_bounds__(32 * kListWarps)
+__global__ void __launch_bounds__(32 * kListWarps, 8)
     build_lists_kernel(const __grid_constant__ BlockSparseSchedule<kSide> schedule) {
   const int lane = threadIdx.x % 32, task = blockIdx.x * kListWarps + threadIdx.x / 32;
   if (task >= schedule.lists() / 2) return;
   const int pair = task % schedule.pairs(), plane = task / schedule.pairs();
   const int batch = plane / schedule.mask_heads(), head = plane % schedule.mask_heads();
-  const Unit kept[2] = {schedule.kept(batch, pair, 0), schedule.kept(batch, pair, 1)};
+  const Unit kept[2] = {schedule.kept(batch, head, pair, 0), schedule.kept(batch, head, pair, 1)};
   const int64_t slot = schedule.slot_of(batch, head, pair, 0);
 
   auto sweep = [&](auto found) {

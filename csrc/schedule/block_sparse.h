@@ -24,7 +24,8 @@ struct alignas(16) ListHeader : Visits {
 template <Side kSide>
 class BlockSparseSchedule {
  public:
-  static constexpr bool kPairsShortUnits = kSide == Side::kQueries;
+  using Kept = Unit;
+  static constexpr bool kPairsShortUnits = kSide == Side::kQueries, kPacked = false;
 
   struct List : ListHeader {
     const Unit* units;
@@ -47,7 +48,7 @@ class BlockSparseSchedule {
   ATTN_HOST_DEVICE const TokenLayout& visited_layout() const { return visited_; }
   ATTN_HOST_DEVICE int pairs() const { return ceil_div(kept_.units(), 2); }
 
-  ATTN_HOST_DEVICE Unit kept(int batch, int pair, int member) const {
+  ATTN_HOST_DEVICE Unit kept(int batch, int /*head*/, int pair, int member) const {
     const int index = 2 * pair + member;
     return kSide == Side::kKeys ? key_unit(kept_, batch, index) : kept_.unit(index);
   }

@@ -17,12 +17,9 @@ class PairCursor {
   __device__ PairCursor(const Schedule& schedule, Work work, int part, uint32_t rotation)
       : schedule_(schedule),
         list_(schedule.list(work.batch, work.head, work.pair, lane_index() / kBatch)),
-        kept_(schedule.kept(work.batch, work.pair, lane_index() / kBatch)),
         part_(part),
         rotation_(rotation),
         upcoming_(look_up(0)) {}
-
-  __device__ Unit kept(int member) const { return of_lane(kept_, member * kBatch); }
 
   __device__ PairSteps steps() const {
     const int shared = uniform(list_.shared);
@@ -61,7 +58,6 @@ class PairCursor {
 
   const Schedule& schedule_;
   const typename Schedule::List list_;
-  const Unit kept_;
   const int part_;
   const uint32_t rotation_;
   Visit upcoming_;

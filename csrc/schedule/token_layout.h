@@ -1,29 +1,15 @@
-// Which tokens make up a unit.
+// Which tokens make up a unit, where units never overlap and are read in place.
 #pragma once
 
-#include "schedule/unit.h"
+#include "schedule/extent.h"
 
 namespace attn {
-
-struct Extent {
-  int t, h, w;
-
-  ATTN_HOST_DEVICE int volume() const { return t * h * w; }
-  ATTN_HOST_DEVICE int flatten(Extent at) const { return (at.t * h + at.h) * w + at.w; }
-  ATTN_HOST_DEVICE Extent unflatten(uint32_t i) const {
-    const uint32_t row = i / uint32_t(w), plane = row / uint32_t(h);
-    return {int(plane), int(row - plane * h), int(i - row * w)};
-  }
-};
-
-ATTN_HOST_DEVICE Extent operator+(Extent a, Extent b) { return {a.t + b.t, a.h + b.h, a.w + b.w}; }
-ATTN_HOST_DEVICE Extent operator*(Extent a, Extent b) { return {a.t * b.t, a.h * b.h, a.w * b.w}; }
-ATTN_HOST_DEVICE Extent operator/(Extent a, Extent b) { return {a.t / b.t, a.h / b.h, a.w / b.w}; }
 
 // A unit is a run of 64 consecutive tokens, except on a canvas in raster order. There the first
 // `boxes` units are boxes of 64 tokens, numbered in row-major order.
 struct TokenLayout {
   int tokens;
+  int origin = 0;  // The token at which unit 0 starts. The tokens before it make the last units.
   int boxes = 0;
   Extent box = {1, 1, kUnitTokens};
   Extent grid = {0, 0, 0};
@@ -33,11 +19,26 @@ struct TokenLayout {
   ATTN_HOST_DEVICE Extent canvas() const { return grid * box; }
   ATTN_HOST_DEVICE Extent corner(int index) const { return grid.unflatten(index) * box; }
 
+  // Of a unit that is a run.
+  ATTN_HOST_DEVICE int start(Unit unit) const { return from_origin(unit.index() * kUnitTokens); }
+
   // The token that belongs to a row on the chip. Padding rows stand for the unit's invalid tokens,
   // which may lie past the end of the sequence.
   ATTN_HOST_DEVICE int token(Unit unit, int row) const {
-    if (unit.index() < boxes) return canvas().flatten(corner(unit.index()) + box.unflatten(row));
-    return unit.index() * kUnitTokens + ((row - unit.pad()) & (kUnitTokens - 1));
+    if (unit.index() < boxes) {
+      return origin + canvas().flatten(corner(unit.index()) + box.unflatten(row));
+    }
+    return from_origin(unit.index() * kUnitTokens + ((row - unit.pad()) & (kUnitTokens - 1)));
+  }
+
+  // The backward keeps what it knows of a query at a place: 64 for each unit, by row on the chip.
+  ATTN_HOST_DEVICE int token_at(uint32_t place) const {
+    return token(unit(place / kUnitTokens), place % kUnitTokens);
+  }
+
+ private:
+  ATTN_HOST_DEVICE int from_origin(int i) const {
+    return i >= tokens ? i : i + origin < tokens ? i + origin : i + origin - tokens;
   }
 };
 

@@ -22,18 +22,25 @@ ATTN_HOST_DEVICE int larger(int a, int b) { return a > b ? a : b; }
 ATTN_HOST_DEVICE int clamp(int64_t x, int low, int high) {
   return x < low ? low : x > high ? high : int(x);
 }
-ATTN_HOST_DEVICE int count_units(int tokens) { return ceil_div(tokens, kUnitTokens); }
+ATTN_HOST_DEVICE int count_units(int tokens) {
+  return uint32_t(tokens + kUnitTokens - 1) / kUnitTokens;
+}
+ATTN_HOST_DEVICE int count_pairs(int units) { return uint32_t(units + 1) / 2; }
+// How many rows of a unit the first of `tokens` tokens fill.
+ATTN_HOST_DEVICE int rows_of(int tokens) { return smaller(larger(tokens, 0), kUnitTokens); }
 
-// A unit's index, and how many of its 64 rows are padding. On the chip the padding comes first: the
-// TMA box starts `pad` rows before the unit, out of bounds, so those rows arrive as zeros and the
-// invalid tokens, which may hold NaN, are never read.
+// A unit's index (see its layout), and how many of its 64 rows are padding. On the chip the padding
+// comes first: the TMA box starts `pad` rows before the unit, out of bounds, so those rows arrive
+// as zeros and the invalid tokens, which may hold NaN, are never read.
 struct Unit {
   uint32_t bits;
 
+  static ATTN_HOST_DEVICE Unit of(int index, int valid_tokens) {
+    return {uint32_t(index) << 8 | uint32_t(kUnitTokens - rows_of(valid_tokens))};
+  }
   // Unit `index` of a sequence whose tokens from `end` on are invalid.
   static ATTN_HOST_DEVICE Unit before(int end, int index) {
-    const int pad = kUnitTokens - clamp(end - index * kUnitTokens, 0, kUnitTokens);
-    return {uint32_t(index) << 8 | uint32_t(pad)};
+    return of(index, end - index * kUnitTokens);
   }
   // Fills an empty place: all padding, and past the end, so nothing is read or written for it.
   static ATTN_HOST_DEVICE Unit absent(int tokens) { return before(0, count_units(tokens)); }

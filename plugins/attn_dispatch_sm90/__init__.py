@@ -2,18 +2,9 @@
 
 import functools
 
-from attn_dispatch.plugin import Backend, Kernel, Problem, Target, hookimpl
+from attn_dispatch.plugin import Backend, Kernel, Target, hookimpl
 from attn_dispatch_sm90 import calls, library, limits
-
-ABOVE_TRITON, BELOW_TRITON = 200, 90
-
-
-def _forward_rank(problem: Problem) -> int:
-    # At head size 64 the softmax is the limit, and Triton's many small blocks hide it better than
-    # two warpgroups do, unless there is padding for us to skip.
-    softmax_bound = problem.head_size == 64 and "kv_block_sizes" not in problem.options
-    return BELOW_TRITON if softmax_bound else ABOVE_TRITON
-
+from attn_dispatch_sm90.ranks import ABOVE_TRITON, sliding_tile_forward_rank
 
 _kernel = functools.partial(
     Kernel,
@@ -25,7 +16,7 @@ _kernel = functools.partial(
 _sliding_tile = functools.partial(
     _kernel,
     op="sliding_tile",
-    options={"text_len", "return_lse"},
+    options={"text_len", "text_first", "return_lse"},
     check=limits.check_sliding_tile,
 )
 _block_sparse = functools.partial(
@@ -36,8 +27,10 @@ _block_sparse = functools.partial(
 )
 
 KERNELS = (
-    _sliding_tile(direction="forward", run=calls.forward, rank=_forward_rank, deterministic=True),
-    _block_sparse(direction="forward", run=calls.forward, rank=_forward_rank, deterministic=True),
+    _sliding_tile(
+        direction="forward", run=calls.forward, rank=sliding_tile_forward_rank, deterministic=True
+    ),
+    _block_sparse(direction="forward", run=calls.forward, rank=ABOVE_TRITON, deterministic=True),
     # Blocks add into the gradient of q in whatever order they run.
     _sliding_tile(direction="backward", run=calls.backward, rank=ABOVE_TRITON),
     _block_sparse(direction="backward", run=calls.backward, rank=ABOVE_TRITON),

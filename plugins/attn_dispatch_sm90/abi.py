@@ -1,8 +1,8 @@
 """The structures of csrc/api.h, field by field."""
 
-from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
+from ctypes import POINTER, Structure, c_float, c_int32, c_int64, c_void_p
 
-VERSION = 1
+VERSION = 2
 
 FLOAT16, BFLOAT16 = 0, 1
 SLIDING_TILE, BLOCK_SPARSE = 0, 1
@@ -32,7 +32,8 @@ class AttnSlidingTile(Structure):
         ("canvas", c_int32 * 3),
         ("tile", c_int32 * 3),
         ("raster", c_int32),
-        ("windows", c_void_p),
+        ("text_first", c_int32),
+        ("windows", POINTER(c_int32)),
         ("text_len", AttnLengths),
     )
 

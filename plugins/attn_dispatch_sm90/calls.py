@@ -1,5 +1,6 @@
 """Translates a kernel call into the library's C structures, and makes it."""
 
+import ctypes
 import functools
 import math
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from attn_dispatch.plugin import (
     Result,
     SlidingTileArgs,
     Upstream,
-    device_constant,
+    unexpanded,
 )
 from attn_dispatch_sm90 import abi, library, torch_private
 
@@ -43,34 +44,35 @@ def _run(
     grad_lse: Tensor | None,
 ) -> None:
     key = ("sm90", direction)
-    if key not in problem.memo:
-        template = describe(problem, direction)
-        problem.memo[key] = template, library.installed().attn_sm90_workspace_bytes(template)
-    template, workspace_bytes = problem.memo[key]
+    template = problem.memo.get(key) or problem.memo.setdefault(key, describe(problem, direction))
     call = abi.AttnCall.from_buffer_copy(template)
     device = args.q.device
 
+    point_at_pattern(call, args)
     # Temporaries must outlast the launch, or the allocator would hand them out again.
-    alive = point_at_pattern(call, args)
+    alive = []
     tensors = {"q": args.q, "k": args.k, "v": args.v, "out": result.out, **gradients}
     for name, tensor in tensors.items():
         tensor, strides = addressable(tensor)
         alive.append(tensor)
         setattr(call, name, (tensor.data_ptr(), *strides))
 
-    workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device)
+    kernels = library.installed()
+    workspace = torch.empty(
+        kernels.attn_sm90_workspace_bytes(call), dtype=torch.uint8, device=device
+    )
     call.workspace = workspace.data_ptr()
     call.scale = args.scale
     call.lse = result.lse.data_ptr()
     call.grad_lse = None if grad_lse is None else grad_lse.data_ptr()
     call.device = device.index
     call.stream = torch_private.stream_handle(device.index)
-    if error := library.installed().attn_sm90_run(call):
+    if error := kernels.attn_sm90_run(call):
         raise RuntimeError(f"The sm90 {problem.op} kernel could not start: {error.decode()}")
 
 
 def describe(problem: Problem, direction: int) -> abi.AttnCall:
-    """The fields that all calls of a problem share."""
+    """The fields that all calls of a problem share. It owns the windows that copies point to."""
     args = problem.args
     batch, heads, queries, head_size = args.q.shape
     call = abi.AttnCall(
@@ -86,7 +88,10 @@ def describe(problem: Problem, direction: int) -> abi.AttnCall:
     )
     if isinstance(args, SlidingTileArgs):
         call.op = abi.SLIDING_TILE
-        call.sliding_tile = (args.canvas, args.tile, args.order == "raster")
+        sides = [side for window in args.window for side in window]
+        windows = (ctypes.c_int32 * len(sides))(*sides)
+        tile = tuple(map(min, args.tile, args.canvas))
+        call.sliding_tile = (args.canvas, tile, args.order == "raster", args.text_first, windows)
     else:
         by_batch, by_head = _strides(args.block_mask)[:2]
         if args.kv_block_sizes is not None:
@@ -96,17 +101,14 @@ def describe(problem: Problem, direction: int) -> abi.AttnCall:
     return call
 
 
-def point_at_pattern(call: abi.AttnCall, args: Args) -> list[Tensor]:
-    """Fills in who sees whom, and returns the tensors made for that."""
+def point_at_pattern(call: abi.AttnCall, args: Args) -> None:
+    """Fills in the tensors that say who sees whom."""
     if isinstance(args, SlidingTileArgs):
-        windows = device_constant([n for triple in args.window for n in triple], args.q.device)
-        call.sliding_tile.windows = windows.data_ptr()
         call.sliding_tile.text_len = _lengths(args.text_len)
-        return [windows]
-    call.block_sparse.mask = args.block_mask.data_ptr()
-    call.block_sparse.mask_strides = _strides(args.block_mask)
-    call.block_sparse.kv_block_sizes = _lengths(args.kv_block_sizes)
-    return []
+    else:
+        call.block_sparse.mask = args.block_mask.data_ptr()
+        call.block_sparse.mask_strides = _strides(args.block_mask)
+        call.block_sparse.kv_block_sizes = _lengths(args.kv_block_sizes)
 
 
 def addressable(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
@@ -114,8 +116,7 @@ def addressable(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     strides = _tma_strides(tensor.shape, tensor.stride())
     if strides and tensor.data_ptr() % _ALIGNMENT_BYTES == 0:
         return tensor, strides
-    # An expanded axis stays expanded.
-    distinct = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride()[:3])]
+    distinct = unexpanded(tensor, 3)
     return addressable(distinct.clone(memory_format=torch.contiguous_format).expand(tensor.shape))
 
 

@@ -1,14 +1,16 @@
 """What the kernels decline, beyond the limits that a Kernel states as data."""
 
 import math
+import operator
 from collections.abc import Iterator
 
-from attn_dispatch.plugin import Problem
+from attn_dispatch.plugin import Problem, SlidingTileArgs
 
 UNIT = 64
 BLOCK_SIZES = (64, 128, 256)
 MAX_TOKENS = 2**29
 MAX_UNITS = 2**30
+MAX_RAGGED_TOKENS = 2**24
 
 
 def _check_size(problem: Problem) -> Iterator[str]:
@@ -21,13 +23,24 @@ def _check_size(problem: Problem) -> Iterator[str]:
         yield f"all heads hold {units} runs of {UNIT} tokens; it takes at most {MAX_UNITS}"
 
 
+def is_even(args: SlidingTileArgs) -> bool:
+    """Whether all tiles are whole and made of whole units, so that they are read in place."""
+    tile = tuple(map(min, args.tile, args.canvas))
+    return math.prod(tile) % UNIT == 0 and not any(map(operator.mod, args.canvas, tile))
+
+
 def check_sliding_tile(problem: Problem) -> Iterator[str]:
     yield from _check_size(problem)
-    canvas, tile = problem.args.canvas, problem.args.tile
-    if math.prod(tile) % UNIT:
-        yield f"tile {tile} holds {math.prod(tile)} tokens; it takes multiples of {UNIT}"
-    if any(size % step for size, step in zip(canvas, tile, strict=True)):
-        yield f"tile {tile} does not divide canvas {canvas}"
+    args = problem.args
+    if is_even(args):
+        return
+    batch, heads, tokens, _ = args.q.shape
+    ragged = f"where tiles are cut short or hold no multiple of {UNIT} tokens"
+    if tokens > MAX_RAGGED_TOKENS:
+        yield f"a sequence has {tokens} tokens; {ragged}, it takes at most {MAX_RAGGED_TOKENS}"
+    tiles = batch * heads * math.prod(args.tile_counts)
+    if tiles > MAX_UNITS // 2:
+        yield f"all heads hold {tiles} tiles; {ragged}, it takes at most {MAX_UNITS // 2}"
 
 
 def check_block_sparse(problem: Problem) -> Iterator[str]:

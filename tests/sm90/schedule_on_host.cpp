@@ -2,8 +2,9 @@
 #include <vector>
 
 #include "schedule/block_sparse.h"
+#include "schedule/even_tiles.h"
 #include "schedule/pair_steps.h"
-#include "schedule/sliding_tile.h"
+#include "schedule/ragged_tiles.h"
 
 using namespace attn;
 
@@ -15,9 +16,22 @@ std::vector<int> tokens_of(const TokenLayout& layout, Visit visit) {
   for (int row = 0; row < kUnitTokens; ++row) {
     const int half = row / kHalfUnitTokens, within = row % kHalfUnitTokens;
     if (within < visit.pad(half)) continue;
-    tokens.push_back(visit.paired()
-                         ? layout.token(half ? visit.partner : visit.unit, kHalfUnitTokens + within)
-                         : layout.token(visit.unit, row));
+    if (visit.paired()) {
+      tokens.push_back(layout.start(half ? visit.partner : visit.unit) + within - visit.pad(half));
+    } else if (visit.unit.index() < layout.boxes) {
+      tokens.push_back(layout.token(visit.unit, row));
+    } else {
+      tokens.push_back(layout.start(visit.unit) + row - visit.unit.pad());
+    }
+  }
+  return tokens;
+}
+
+std::vector<int> tokens_of(const PackedLayout& layout, Visit visit) {
+  std::vector<int> tokens;
+  for (int i = 0; i < kUnitTokens - visit.unit.pad(); ++i) {
+    const int place = layout.start(visit.unit) + i;
+    tokens.push_back(layout.in_place() ? place : layout.token_at(place));
   }
   return tokens;
 }
@@ -34,7 +48,7 @@ void build_lists(const BlockSparseSchedule<kSide>& schedule, int batch, int head
       for (int index = 0; index <= schedule.visited_layout().units(); ++index) {
         const Unit unit = schedule.candidate(batch, index);
         auto met = [&](int by) {
-          return schedule.meets(batch, head, schedule.kept(batch, pair, by), unit);
+          return schedule.meets(batch, head, schedule.kept(batch, head, pair, by), unit);
         };
         if (!met(member) || schedule.section_of(unit, met(1 - member)) != section) continue;
         *next++ = unit;
@@ -46,15 +60,20 @@ void build_lists(const BlockSparseSchedule<kSide>& schedule, int batch, int head
 }
 
 template <class Schedule>
-void walk(const Schedule& schedule, int batch, int head, uint8_t* meetings, uint8_t* writes) {
-  const TokenLayout &kept = schedule.kept_layout(), &visited = schedule.visited_layout();
+void walk(const Schedule& schedule, int batch, int head, int first_head, uint8_t* meetings,
+          uint8_t* writes) {
+  const auto& kept = schedule.kept_layout();
+  const auto& visited = schedule.visited_layout();
   for (int pair = 0; pair < schedule.pairs(); ++pair) {
     for (int member = 0; member < 2; ++member) {
-      const Unit unit = schedule.kept(batch, pair, member);
+      // The backward loads its keys for the first head of a group, and writes after the last.
+      const auto loaded = schedule.kept(batch, first_head, pair, member);
+      const auto written = schedule.kept(batch, head, pair, member);
+      std::vector<int> rows;
       for (int row = 0; row < kUnitTokens; ++row) {
-        if (kept.token(unit, row) < kept.tokens) ++writes[kept.token(unit, row)];
+        if (kept.token(written, row) < kept.tokens) ++writes[kept.token(written, row)];
+        if (row >= loaded.pad()) rows.push_back(kept.token(loaded, row));
       }
-      const std::vector<int> rows = tokens_of(kept, {unit});
       const auto own = schedule.list(batch, head, pair, member);
       // As the kernels do, take shared visits from member 0, and go one past the end.
       for (int i = 0; i <= own.count; ++i) {
@@ -67,16 +86,27 @@ void walk(const Schedule& schedule, int batch, int head, uint8_t* meetings, uint
   }
 }
 
-template <Side kSide>
-void walk_side(const AttnCall& call, int batch, int head, uint8_t* meetings, uint8_t* writes) {
+template <Side kSide, class Run>
+void with_schedule(const AttnCall& call, int batch, int head, Run run) {
   if (call.op == ATTN_SLIDING_TILE) {
-    return walk(SlidingTileSchedule<kSide>(call), batch, head, meetings, writes);
+    const Video video(call);
+    if (video.even()) return run(EvenTileSchedule<kSide>(call, video, Windows(call)));
+    const RaggedPlanner planner(call, video, Windows(call));
+    std::vector<UnitPlan> plans;
+    for (int i = 0; i < planner.plans(); ++i) plans.push_back(planner.plan(i));
+    return run(RaggedTileSchedule<kSide>(call, video, planner, plans.data()));
   }
   std::vector<ListHeader> storage(
       BlockSparseSchedule<kSide>::storage_bytes(call) / sizeof(ListHeader) + 1);
   const BlockSparseSchedule<kSide> schedule(call, storage.data());
   build_lists(schedule, batch, head);
-  walk(schedule, batch, head, meetings, writes);
+  run(schedule);
+}
+
+template <class Run>
+void with_either_side(const AttnCall& call, int batch, int head, Run run) {
+  if (call.direction == ATTN_FORWARD) return with_schedule<Side::kQueries>(call, batch, head, run);
+  with_schedule<Side::kKeys>(call, batch, head, run);
 }
 
 }  // namespace
@@ -84,8 +114,22 @@ void walk_side(const AttnCall& call, int batch, int head, uint8_t* meetings, uin
 // Counts how often each kept token meets each visited token, and how often its result is written.
 extern "C" void count_meetings(const AttnCall* call, int batch, int head, uint8_t* meetings,
                                uint8_t* writes) {
-  (call->direction == ATTN_FORWARD ? walk_side<Side::kQueries>
-                                   : walk_side<Side::kKeys>)(*call, batch, head, meetings, writes);
+  const int group = call->direction == ATTN_FORWARD ? 1 : call->heads / call->kv_heads;
+  with_either_side(*call, batch, head, [&](const auto& schedule) {
+    walk(schedule, batch, head, head - head % group, meetings, writes);
+  });
+}
+
+// How many blocks of 64 x 64 scores a head takes the time of. A pair lasts as its longer list does.
+extern "C" int count_blocks(const AttnCall* call, int head) {
+  int blocks = 0;
+  with_either_side(*call, 0, head, [&](const auto& schedule) {
+    for (int pair = 0; pair < schedule.pairs(); ++pair) {
+      auto visits = [&](int member) { return schedule.list(0, head, pair, member).count; };
+      blocks += 2 * larger(visits(0), visits(1));
+    }
+  });
+  return blocks;
 }
 
 // Whether each member finds every step of its own in the ring slot that the producer gave it.

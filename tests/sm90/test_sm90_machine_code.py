@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-FORMATS_AND_OPS = 2 * 2 * 2
+FORMATS_AND_SCHEDULES = 2 * 2 * 3
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def kernels(built_library):
     )
     functions = dict(part.split("\n", 1) for part in listing.split("Function : ")[1:])
     found = {name: code for name, code in functions.items() if "ward_kernel" in name}
-    assert len(found) == 2 * FORMATS_AND_OPS
+    assert len(found) == 2 * FORMATS_AND_SCHEDULES
     return found
 
 
@@ -45,10 +45,11 @@ def test_matmuls_are_not_serialised(kernels):
         assert 4 * sum("gsb0" in matmul for matmul in matmuls) <= len(matmuls), name
 
 
-def test_the_forward_softmax_runs_under_a_matmul(kernels):
-    for name, code in kernels.items():
-        if "forward_kernel" in name:
-            after_scores = code.split("WARPGROUP.DEPBAR.LE gsb0, 0x1")[1]
-            # The first wait for the values' matmul is on the rare path that moves the shift.
-            common_path = "".join(after_scores.split("WARPGROUP.DEPBAR")[:2])
-            assert common_path.count("MUFU.EX2") >= 64, name
+def test_the_narrow_forwards_softmax_runs_under_a_matmul(kernels):
+    narrow = [name for name in kernels if re.search("forward_kernel.*Li64E", name)]
+    assert len(narrow) == FORMATS_AND_SCHEDULES // 2
+    for name in narrow:
+        steps = kernels[name].split("WARPGROUP.DEPBAR.LE gsb0, 0x1")[1:]
+        assert steps, name
+        for after_scores in steps:
+            assert after_scores.split("WARPGROUP.DEPBAR")[0].count("MUFU.EX2") >= 64, name

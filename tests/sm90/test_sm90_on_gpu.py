@@ -1,6 +1,7 @@
 """The pipelines under load: many items to a block, long and uneven lists, repeated runs.
 
-The `tiny` tests suit compute-sanitizer.
+The `tiny` tests suit compute-sanitizer. Under racecheck the plain formula crashes it, so that takes
+the `alone` tests.
 """
 
 import pytest
@@ -34,32 +35,103 @@ def odd_tiles(make, head_size, heads=16, depth=9):
     return video(make, (depth, 16, 24), (3, 8, 8), windows, "raster", **options)
 
 
-OPS = pytest.mark.parametrize("op", ["block_sparse", "sliding_tile"])
-LOADED = {"block_sparse": uneven_blocks, "sliding_tile": odd_tiles}
+def ragged_tiles(make, head_size, heads=16, depth=9):
+    windows = [(1, 1, 3), (3, 3, 1), (9, 9, 9), (1, 3, 3)] * 4
+    options = {"heads": heads, "kv_heads": heads // 2, "head_size": head_size}
+    options |= {"text": 140, "text_len": 66, "text_first": True}
+    return video(make, (depth, 14, 27), (4, 4, 7), windows[:heads], "raster", **options)
 
 
-def assert_conforms(op, build, dtype):
+SCHEDULES = pytest.mark.parametrize(
+    ("op", "load"),
+    [("block_sparse", uneven_blocks), ("sliding_tile", odd_tiles), ("sliding_tile", ragged_tiles)],
+)
+HEAD_SIZES = pytest.mark.parametrize("head_size", [64, 128])
+DTYPES = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+
+
+def assert_conforms(op, build, dtype, **traits):
+    case = Case("load", build, **traits)
     for direction in "forward", "backward":
-        outcome = run_cell(Cell(op, "load", "sm90", "cuda", dtype, direction), Case("load", build))
+        outcome = run_cell(Cell(op, "load", "sm90", "cuda", dtype, direction), case)
         assert outcome.status == "passed", outcome.reason
 
 
-@OPS
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("head_size", [64, 128])
-def test_more_items_than_multiprocessors(op, dtype, head_size):
-    assert_conforms(op, lambda make: LOADED[op](make, head_size), dtype)
+@SCHEDULES
+@DTYPES
+@HEAD_SIZES
+def test_more_items_than_multiprocessors(op, load, dtype, head_size):
+    assert_conforms(op, lambda make: load(make, head_size), dtype)
 
 
-@OPS
-@pytest.mark.parametrize("head_size", [64, 128])
-def test_tiny(op, head_size):
-    assert_conforms(op, lambda make: LOADED[op](make, head_size, 2, 6), "bfloat16")
+@SCHEDULES
+@HEAD_SIZES
+def test_tiny(op, load, head_size):
+    assert_conforms(op, lambda make: load(make, head_size, 2, 6), "bfloat16")
 
 
-@OPS
-def test_200_forwards_are_bit_equal(op):
-    call = LOADED[op](Maker(torch.bfloat16, "cuda"), 128) | {"return_lse": True, "backend": "sm90"}
+@SCHEDULES
+@HEAD_SIZES
+def test_tiny_kernels_alone_keep_padding_out(op, load, head_size):
+    call = load(Maker(torch.bfloat16, "cuda"), head_size, 2, 6)
+    q = call["q"].requires_grad_()
+    out = ad.call(op, **call, backend="sm90")
+    out.backward(torch.ones_like(out))
+    assert call["k"].isnan().any()
+    assert out.isfinite().all() and q.grad.isfinite().all()
+
+
+@SCHEDULES
+@HEAD_SIZES
+def test_200_forwards_are_bit_equal(op, load, head_size):
+    call = load(Maker(torch.bfloat16, "cuda"), head_size) | {"return_lse": True, "backend": "sm90"}
     first = ad.call(op, **call)
     for _ in range(200):
         assert all(map(torch.equal, ad.call(op, **call), first))
+
+
+@pytest.mark.parametrize("canvas", [(4, 4, 12), (3, 5, 11)])
+def test_the_windows_of_many_heads_replay_in_a_graph(canvas):
+    windows = [(1, 1, 1), (1, 2, 1), (1, 1, 3)] * 90
+
+    def build(make):
+        return video(make, canvas, (4, 4, 4), windows, "raster", heads=len(windows))
+
+    assert_conforms("sliding_tile", build, "float16", replay=True)
+
+
+@HEAD_SIZES
+@DTYPES
+@pytest.mark.parametrize("rise", [0.002, 0.05, 1.0])
+def test_scores_that_rise_from_key_to_key(head_size, dtype, rise):
+    def build(make):
+        call = video(make, (1, 9, 71), (1, 9, 71), (1, 1, 1), "raster", head_size=head_size)
+        call["q"][..., 0] = torch.linspace(-1, 1, 639)
+        call["k"][..., 0] = torch.arange(639) * rise * head_size**0.5
+        return call
+
+    assert_conforms("sliding_tile", build, dtype)
+
+
+@pytest.mark.parametrize("stored", [(1, 1, 300), (2, 1, 300), (1, 4, 300), (2, 4, 1)])
+def test_expanded_tensors_are_packed(stored):
+    def build(make):
+        call = video(make, (3, 10, 10), (2, 4, 4), (1, 1, 3), "raster", batch=2, heads=4)
+        return call | {"k": make.randn(*stored, 64).expand(2, 4, 300, 64)}
+
+    def expanded(grad_out):
+        return grad_out[tuple(map(slice, stored))].expand_as(grad_out)
+
+    assert_conforms("sliding_tile", build, "float16", grad_out=expanded)
+
+
+@SCHEDULES
+@HEAD_SIZES
+def test_no_weight_exceeds_one_in_the_backward(op, load, head_size):
+    call = load(Maker(torch.bfloat16, "cuda"), head_size, 2, 6)
+    call["q"] *= 10_000
+    call["k"] *= 10_000
+    out = ad.call(op, **call | {"v": call["v"].requires_grad_()}, backend="sm90")
+    (grad_v,) = torch.autograd.grad(out, call["v"], torch.ones_like(out))
+    # A value's gradient is then the sum of its weights, over the queries of all heads.
+    assert 0.5 < grad_v.max() <= out[0, :, :, 0].numel()

@@ -1,6 +1,7 @@
 """What the backend takes and declines, and which tensors it reads in place."""
 
 import dataclasses
+import math
 import runpy
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch_sm90 import KERNELS, calls, torch_private
+from attn_dispatch_sm90 import KERNELS, abi, calls, torch_private
 from attn_dispatch_triton.limits import RANK as TRITON_RANK
 
 
@@ -26,9 +27,10 @@ def reasons(problem):
     return "; ".join(kernel.check(problem))
 
 
-def tiles(canvas, tile, batch=1):
-    options = {"canvas": canvas, "tile": tile, "window": (1, 1, 1), "order": "raster"}
-    return problem_of("sliding_tile", (batch, 1, 4096, 128), **options)
+def tiles(canvas, tile, window=(1, 1, 1), *, batch=1, text=0, head_size=128):
+    options = {"canvas": canvas, "tile": tile, "window": window, "order": "raster"}
+    shape = (batch, 1, math.prod(canvas) + text, head_size)
+    return problem_of("sliding_tile", shape, **options)
 
 
 def blocks(tokens, block_size):
@@ -48,28 +50,54 @@ def test_only_nvidia_9_0_is_a_target():
 
 def test_limits_have_reasons():
     assert reasons(tiles((6, 16, 16), (6, 8, 8))) == reasons(blocks(1000, 256)) == ""
-    assert "holds 96 tokens" in reasons(tiles((6, 16, 16), (6, 4, 4)))
-    assert "does not divide canvas" in reasons(tiles((7, 16, 16), (6, 8, 8)))
-    assert "runs of 64 tokens" in reasons(tiles((6, 16, 16), (6, 8, 8), batch=2**25))
+    assert reasons(tiles((7, 15, 16), (6, 4, 4))) == reasons(tiles((2**25, 1, 1), (64, 1, 1))) == ""
+    assert "cut short" in reasons(tiles((2**24, 1, 1), (63, 1, 1), text=1))
+    assert "all heads hold 1073741824 tiles" in reasons(
+        tiles((1, 1, 2**10), (1, 1, 1), batch=2**20)
+    )
+    assert "runs of 64 tokens" in reasons(tiles((6, 16, 16), (6, 8, 8), batch=2**26))
     assert "block_size is 32" in reasons(blocks(1000, 32))
     assert "a sequence has" in reasons(blocks(2**29 + 1, 256))
 
 
-@pytest.mark.parametrize("side", [2**16, 2**26, 2**31 - 1])
-def test_a_huge_tile_is_declined(side):
-    assert "does not divide canvas" in reasons(tiles((4, 32, 32), (side, side, side)))
-
-
-def test_only_a_softmax_bound_forward_yields_to_triton():
-    def ranks(problem):
+@pytest.mark.parametrize(
+    ("canvas", "tile", "window", "text", "leads"),
+    [
+        ((16, 32, 32), (4, 4, 4), (1, 1, 3), 0, False),
+        ((16, 32, 32), (4, 4, 4), (1, 1, 3), 200, True),
+        ((16, 32, 32), (1, 8, 8), (1, 3, 3), 0, True),
+        ((16, 30, 32), (1, 8, 8), (1, 3, 3), 0, False),
+        ((16, 30, 32), (2, 8, 8), (1, 3, 3), 0, True),
+        ((1, 30, 30), (1, 7, 7), (1, 3, 3), 0, True),
+        ((1, 10, 10), (2**31 - 1,) * 3, (1, 1, 1), 0, False),
+    ],
+)
+def test_only_a_narrow_forward_over_few_keys_yields_to_triton(canvas, tile, window, text, leads):
+    def above_triton(problem):
         kernels = [kernel for kernel in KERNELS if kernel.op == problem.op]
-        return {k.direction: k.rank(problem) if callable(k.rank) else k.rank for k in kernels}
+        return [(k.rank(problem) if callable(k.rank) else k.rank) > TRITON_RANK for k in kernels]
 
-    narrow = blocks(1000, 64)
-    assert ranks(narrow)["forward"] < TRITON_RANK < ranks(narrow)["backward"]
-    padded = dataclasses.replace(narrow, options=frozenset({"kv_block_sizes"}))
-    for problem in padded, tiles((6, 16, 16), (6, 8, 8)):
-        assert min(ranks(problem).values()) > TRITON_RANK
+    assert above_triton(tiles(canvas, tile, window, text=text, head_size=64)) == [leads, True]
+    assert above_triton(tiles(canvas, tile, window, text=text)) == [True, True]
+    assert above_triton(blocks(1000, 64)) == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("changes", "strides", "copies"),
+    [
+        ({}, (0, 128, 512), 2),
+        ({}, (0, 0, 128), 2 / 4),
+        ({"window": (6, 4, 7)}, (0, 128, 512), 0),
+        ({"tile": (7, 6, 4), "order": "tile"}, (0, 128, 512), 0),
+    ],
+)
+def test_the_forward_packs_only_what_it_must(built_library, changes, strides, copies):
+    shape = (1, 4, 21 * 30 * 52, 128)
+    options = {"canvas": (21, 30, 52), "tile": (4, 8, 8), "window": (3, 3, 3), "order": "raster"}
+    template = calls.describe(problem_of("sliding_tile", shape, **options | changes), abi.FORWARD)
+    template.k = template.v = (None, *strides)
+    found = built_library.attn_sm90_workspace_bytes(template) / meta(*shape).nbytes
+    assert found == pytest.approx(copies, abs=0.01)
 
 
 def test_aligned_views_are_read_in_place():

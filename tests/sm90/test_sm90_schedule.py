@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import math
 from pathlib import Path
+from random import Random
 
 import pytest
 import torch
@@ -23,11 +24,12 @@ def host(compile_for_host, tmp_path_factory):
     return host
 
 
-def assert_covers_exactly(host, op, direction, queries, keys, **options):
-    q, k = (torch.empty(2, 2, length, 64, dtype=torch.float16) for length in (queries, keys))
+def assert_covers_exactly(host, op, direction, queries, keys, kv_heads=2, **options):
+    q = torch.empty(2, 2, queries, 64, dtype=torch.float16)
+    k = q.new_empty(2, kv_heads, keys, 64)
     args = op.normalize(q, k, k, **options)
     call = calls.describe(ad.explain(op.SPEC.name, q, k, k, **options).problem, direction)
-    _alive = calls.point_at_pattern(call, args)
+    calls.point_at_pattern(call, args)
     visible = op.visible(args, torch.arange(queries)).expand(2, 2, queries, keys)
     for batch, head in itertools.product(range(2), range(2)):
         expected = visible[batch, head] if direction == abi.FORWARD else visible[batch, head].T
@@ -52,12 +54,63 @@ def assert_covers_exactly(host, op, direction, queries, keys, **options):
         ((1, 4, 256), (1, 1, 128), [(1, 3, 1), (1, 4, 2)], 64, [63]),
     ],
 )
-def test_sliding_tile(host, direction, order, canvas, tile, window, text, text_len):
+@pytest.mark.parametrize("text_first", [False, True])
+def test_even_tiles(host, direction, text_first, order, canvas, tile, window, text, text_len):
     length = math.prod(canvas) + text
     options = {"canvas": canvas, "tile": tile, "window": window, "order": order}
+    options["text_first"] = text_first
     if text_len:
         options["text_len"] = torch.tensor(text_len)
     assert_covers_exactly(host, sliding_tile, direction, length, length, **options)
+
+
+def random_video(rng):
+    while True:
+        tile = [rng.choice((1, 2, 3, 4, 5, 8, 13)) for _ in range(3)]
+        counts = [rng.randint(1, 7) for _ in range(3)]
+        order = rng.choice(("raster", "raster", "tile"))
+        cuts = [rng.randrange(side) * (order == "raster") for side in tile]
+        canvas = [n * side - cut for n, side, cut in zip(counts, tile, cuts, strict=True)]
+        if math.prod(canvas) <= 1500:
+            break
+    windows = [[rng.choice((1, 3, 3, 5, n)) for n in counts] for _ in range(2)]
+    text = rng.choice((0, 0, 1, 64, 70, 200))
+    options = {"canvas": canvas, "tile": tile, "order": order, "text_first": rng.random() < 0.5}
+    options["window"] = rng.choice((windows, windows[0], [windows[0], counts], counts))
+    options["text_len"] = rng.choice((None, torch.tensor([rng.randint(0, text), 0])))
+    return math.prod(canvas) + text, options
+
+
+@DIRECTIONS
+@pytest.mark.parametrize("seed", range(8))
+def test_random_ragged_tiles(host, direction, seed):
+    rng = Random(seed)
+    for _ in range(25):
+        length, options = random_video(rng)
+        kv_heads = rng.randint(1, 2)
+        assert_covers_exactly(host, sliding_tile, direction, length, length, kv_heads, **options)
+
+
+@DIRECTIONS
+@pytest.mark.parametrize("tile", [(2**31 - 1,) * 3, (2, 2**31 - 1, 4), (2**16, 2**16, 3)])
+def test_huge_tiles_and_windows(host, direction, tile):
+    options = {"canvas": (5, 8, 13), "tile": tile, "order": "raster"}
+    options["window"] = [(1, 1, 1), (2**31 - 1, 2**31 - 2, 3)]
+    assert_covers_exactly(host, sliding_tile, direction, 530, 530, **options)
+
+
+@DIRECTIONS
+def test_a_ragged_canvas_needs_little_padding(host, direction):
+    q = torch.empty(1, 2, 21 * 30 * 52, 64, dtype=torch.float16, device="meta")
+    options = {"canvas": (21, 30, 52), "tile": (4, 8, 8), "order": "raster"}
+    both = ad.explain(
+        "sliding_tile", q, q, q, window=[(3, 3, 3), (6, 4, 7)], device="h100", **options
+    )
+    call = calls.describe(both.problem, direction)
+    sparse = sliding_tile.normalize(q, q, q, window=(3, 3, 3), **options)
+    scores = sliding_tile.flops(sparse) / (2 * 4 * 64)
+    assert scores <= 64 * 64 * host.count_blocks(ctypes.byref(call), 0) <= 1.1 * scores
+    assert host.count_blocks(ctypes.byref(call), 1) == math.ceil(q.shape[2] / 64) ** 2
 
 
 @DIRECTIONS

@@ -1,33 +1,19 @@
-// The sliding_tile schedule. In either token order the video's units form a 3-D grid, in which a
-// window is a box, so visits are computed and never stored.
+// The sliding_tile schedule for whole tiles of whole units, which are read in place. In either
+// token order the video's units form a 3-D grid, in which a window is a box.
 #pragma once
 
 #include <numeric>
 
 #include "schedule/token_layout.h"
+#include "schedule/video.h"
 
 namespace attn {
 
-struct TileRange {
-  int first, count;
-};
-
-// The tiles that queries in tile `at` see, on an axis of `tiles` tiles.
-ATTN_HOST_DEVICE TileRange tiles_seen_from(int at, int window, int tiles) {
-  return {clamp(at - window / 2, 0, tiles - window), window};
-}
-
-// The tiles whose queries see tile `at`.
-ATTN_HOST_DEVICE TileRange tiles_that_see(int at, int window, int tiles) {
-  const int first = at < window ? 0 : at - window + 1 + window / 2;
-  const int last = at >= tiles - window ? tiles - 1 : at + window / 2;
-  return {first, last - first + 1};
-}
-
 template <Side kSide>
-class SlidingTileSchedule {
+class EvenTileSchedule {
  public:
-  static constexpr bool kPairsShortUnits = false;
+  using Kept = Unit;
+  static constexpr bool kPairsShortUnits = false, kPacked = false;
 
   // A box of video units, the text units, and a second box that differs from the first only in w.
   struct List : Visits {
@@ -37,21 +23,19 @@ class SlidingTileSchedule {
     int rest_origin, rest_width;
   };
 
-  explicit SlidingTileSchedule(const AttnCall& call)
-      : layout_{call.queries},
-        windows_(call.sliding_tile.windows),
+  EvenTileSchedule(const AttnCall& call, const Video& video, const Windows& windows)
+      : layout_{call.queries, video.start},
+        windows_(windows),
         text_len_(call.sliding_tile.text_len) {
-    const AttnSlidingTile& op = call.sliding_tile;
-    const Extent canvas{op.canvas[0], op.canvas[1], op.canvas[2]};
-    const Extent tile{op.tile[0], op.tile[1], op.tile[2]};
+    const Extent canvas = video.canvas, tile = video.tile;
     tiles_ = canvas / tile;
     video_units_ = canvas.volume() / kUnitTokens;
     text_pairs_ = ceil_div(layout_.units() - video_units_, 2);
     tile_units_ = {1, 1, tile.volume() / kUnitTokens};
-    if (op.raster) {
+    if (video.raster) {
       const int w = std::gcd(tile.w, kUnitTokens), h = std::gcd(tile.h, kUnitTokens / w);
       const Extent box{kUnitTokens / (h * w), h, w};
-      layout_ = {call.queries, video_units_, box, canvas / box};
+      layout_ = {call.queries, video.start, video_units_, box, canvas / box};
       tile_units_ = tile / box;
     }
     grid_ = tiles_ * tile_units_;
@@ -62,7 +46,7 @@ class SlidingTileSchedule {
   ATTN_HOST_DEVICE int pairs() const { return text_pairs_ + ceil_div(video_units_, 2); }
 
   // Text comes first because it visits everything. Video follows tile by tile.
-  ATTN_HOST_DEVICE Unit kept(int batch, int pair, int member) const {
+  ATTN_HOST_DEVICE Unit kept(int batch, int /*head*/, int pair, int member) const {
     if (pair < text_pairs_) {
       return Unit::before(end_of(kSide, batch), video_units_ + 2 * pair + member);
     }
@@ -113,28 +97,23 @@ class SlidingTileSchedule {
     return tiles_.unflatten(rank / tile_units_.volume());
   }
 
-  static ATTN_HOST_DEVICE TileRange reach(int at, int window, int tiles) {
-    return kSide == Side::kQueries ? tiles_seen_from(at, window, tiles)
-                                   : tiles_that_see(at, window, tiles);
-  }
-
   ATTN_HOST_DEVICE List unshared_list(int batch, int head, int pair, int member) const {
     List list{{0, 0}, 0, grid_, end_of(kVisitedSide, batch), 0, 0};
-    if (kept(batch, pair, member).empty()) return list;
+    if (kept(batch, head, pair, member).empty()) return list;
     if (pair >= text_pairs_) {
       const Extent at = tile_of(2 * (pair - text_pairs_) + member);
-      const int32_t* window = windows_ + 3 * head;
-      const TileRange t = reach(at.t, window[0], tiles_.t), h = reach(at.h, window[1], tiles_.h),
-                      w = reach(at.w, window[2], tiles_.w);
-      list.origin = grid_.flatten(Extent{t.first, h.first, w.first} * tile_units_);
-      list.extent = Extent{t.count, h.count, w.count} * tile_units_;
+      const Extent window = windows_.of(head);
+      const Box box{reach(kSide, at.t, window.t, tiles_.t), reach(kSide, at.h, window.h, tiles_.h),
+                    reach(kSide, at.w, window.w, tiles_.w)};
+      list.origin = grid_.flatten(box.corner() * tile_units_);
+      list.extent = box.extent() * tile_units_;
     }
     list.count = list.extent.volume() + count_units(list.end) - video_units_;
     return list;
   }
 
   TokenLayout layout_;
-  const int32_t* windows_;
+  Windows windows_;
   AttnLengths text_len_;
   Extent tiles_, tile_units_, grid_;
   int video_units_, text_pairs_;
