@@ -3,8 +3,8 @@
 `forward` and `backward` choose when they run. Exported programs hold them, so their schemas are
 fixed; dispatch modes and tensor subclasses see them too.
 
-`torch.compile` gets `compiled_forward` and `compiled_backward`. While it traces, these turn into
-`pinned_forward` and `pinned_backward` if a CUDA graph may hold the call, and otherwise into
+`torch.compile` gets `forward_compiled` and `backward_compiled`. While it traces, these turn into
+`forward_pinned` and `backward_pinned` if a CUDA graph may hold the call, and otherwise into
 `forward.bare`, which is `forward` without autograd, and `backward`.
 """
 
@@ -36,7 +36,7 @@ def _is_traced(packed: Packed) -> bool:
 
 def _define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
     tags = [torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag]
-    if not name.startswith("pinned"):  # A replay would not choose again.
+    if not name.endswith("pinned"):  # A replay would not choose again.
         tags.append(torch.Tag.cudagraph_unsafe)
     _library.define(name + schema, tags=tags)
     _library.impl(name, run, "CompositeExplicitAutograd")
@@ -62,7 +62,7 @@ def _compiled_forward(*arguments: Any) -> list[Tensor]:
 def _compiled_backward(*arguments: Any) -> Any:
     packed, pin, saved = Packed(*arguments[:6]), arguments[6], arguments[7:]
     if _is_pinned(packed, pin, standalone=True):
-        return ops.pinned_backward.default(*packed, None, pin, True, *saved)
+        return ops.backward_pinned.default(*packed, None, pin, True, *saved)
     return ops.backward.default(*packed, None, None, *saved)
 
 
@@ -75,12 +75,12 @@ torch.library.register_autograd(
     setup_context=opaque_autograd.save_with_ticket,
     lib=_library,
 )
-_define("pinned_forward", _PINNED_FORWARD, kernels.pinned_forward, kernels.fake_pinned_forward)
-_define("pinned_backward", _PINNED_BACKWARD, kernels.pinned_backward, kernels.fake_backward)
+_define("forward_pinned", _PINNED_FORWARD, kernels.forward_pinned, kernels.fake_pinned_forward)
+_define("backward_pinned", _PINNED_BACKWARD, kernels.backward_pinned, kernels.fake_backward)
 for _name, _schema, _route in (
-    ("compiled_forward", _PINNED_FORWARD, _compiled_forward),
-    ("compiled_backward", f"({SCHEMA}, str pin, {_SAVED}) -> Tensor[]", _compiled_backward),
+    ("forward_compiled", _PINNED_FORWARD, _compiled_forward),
+    ("backward_compiled", f"({SCHEMA}, str pin, {_SAVED}) -> Tensor[]", _compiled_backward),
 ):
     _library.define(_name + _schema, tags=[torch.Tag.pt2_compliant_tag])
     _library.impl(_name, _route, "CompositeImplicitAutograd")
-flops.register([ops.forward, ops.pinned_forward], [ops.backward, ops.pinned_backward])
+flops.register([ops.forward, ops.forward_pinned], [ops.backward, ops.backward_pinned])

@@ -90,8 +90,8 @@ class Compiled(torch.autograd.Function):
     def forward(ctx: Any, packed: Packed, seed: Tensor | None, pin: str, *tensors: Tensor) -> Any:
         ops = torch.ops.attn_dispatch
         if pin:
-            output = ops.pinned_forward.default(*packed, seed, pin)
-            ctx.backward_call = ops.pinned_backward.default, pin, False
+            output = ops.forward_pinned.default(*packed, seed, pin)
+            ctx.backward_call = ops.backward_pinned.default, pin, False
         else:
             output = list(ops.forward.bare(*packed, seed))
             ctx.backward_call = ops.backward.default, output.pop() if packed.gradients else None

@@ -99,7 +99,7 @@ def backward(*arguments: Any) -> list[Tensor]:
     return _backward(*_planned(packed, conditions, standalone), seed, arguments[-4:], standalone)
 
 
-def pinned_forward(*arguments: Any) -> list[Tensor]:
+def forward_pinned(*arguments: Any) -> list[Tensor]:
     plan, values = _planned(arguments[:6], arguments[7])
     if not plan.capturable:
         # New sizes run once before they are captured, and the next call fails its guard.
@@ -107,7 +107,7 @@ def pinned_forward(*arguments: Any) -> list[Tensor]:
     return _forward(plan, values, arguments[6])
 
 
-def pinned_backward(*arguments: Any) -> list[Tensor]:
+def backward_pinned(*arguments: Any) -> list[Tensor]:
     seed, pin, standalone = arguments[6:9]
     plan, values = _planned(arguments[:6], pin, standalone)
     if not plan.capturable:

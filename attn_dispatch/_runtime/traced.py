@@ -91,7 +91,7 @@ def forward_arguments(
 def call(op: str, args: Sequence[Any], kwargs: Mapping[str, Any], backend: object) -> Any:
     arguments = forward_arguments(op, args, kwargs, backend)
     if _is_compiling():
-        returned = ops.compiled_forward(*arguments, _pin(arguments[2]))
+        returned = ops.forward_compiled(*arguments, _pin(arguments[2]))
     else:
         returned = ops.forward.default(*arguments)
     if kwargs.get("return_stats"):
@@ -113,5 +113,5 @@ def backward(
     packed = pack(op, {**named, "return_lse": saved[3] is not None}, gradients, backend)
     with torch.no_grad():
         if _is_compiling():
-            return tuple(ops.compiled_backward(*packed, _pin(saved[:1]), *saved))
+            return tuple(ops.backward_compiled(*packed, _pin(saved[:1]), *saved))
         return tuple(ops.backward(*packed, None, None, *saved))

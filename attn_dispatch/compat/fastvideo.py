@@ -126,7 +126,7 @@ def video_sparse_attn(
     ranks_fit = q.ndim == k.ndim == 4 and v.shape == k.shape
     if not ranks_fit or (q.shape[:2], q.shape[3]) != (k.shape[:2], k.shape[3]):
         raise _mismatch(q, k, v, "[B,H,Sq,D], and [B,H,Skv,D] twice")
-    if not _is_integer(topk) or topk < 0:
+    if not (_is_integer(topk) or topk == math.inf) or topk < 0:
         raise ad.InvalidInputError(f"`topk` is {topk}; expected a number of blocks, at least 0.")
     tokens = _block_tokens(block_size, variable_block_sizes.numel(), k.shape[2])
     q_sizes = _block_sizes("q_variable_block_sizes", q_variable_block_sizes, q, tokens)

@@ -30,6 +30,7 @@ def test_one_graph_serves_every_size(step):
 def test_the_graph_stays_on_the_device(step, monkeypatch):
     """On "meta", as on a GPU, whatever is made on the host shows, and no value can be read."""
     monkeypatch.setattr("attn_dispatch._runtime.traced.GRAPHED_DEVICES", ("meta",))
+    monkeypatch.setattr("attn_dispatch._runtime.opaque.fits_in_graph", lambda *_: True)
     graphs = []
     function, arguments = step(Data("meta", torch.float16, 2, 0))
     results(torch.compile(function, fullgraph=True, backend=recording(graphs)), arguments)

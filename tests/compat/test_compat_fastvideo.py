@@ -175,7 +175,7 @@ def dense_vsa(q, k, v, sizes, q_sizes, topk, block_size, gate):
     return sdpa(q, k, v, token_mask(chosen, sizes, tokens)) + coarse * gate
 
 
-@pytest.mark.parametrize("topk", [2, 100, sys.maxsize])
+@pytest.mark.parametrize("topk", [2, 100, sys.maxsize, float("inf")])
 @pytest.mark.parametrize("block_size", [(2, 2, 2), 2, 8])
 def test_video_sparse_attn(block_size, topk, with_gradients):
     tiles = VideoTiles((3, 4, 5), (2, 2, 2))

@@ -181,7 +181,7 @@ def test_a_compiled_step_runs_our_op(mask_is_traced, monkeypatch):
 
     ours = list(run(step))
     assert len(graphs) == 1
-    assert "attn_dispatch.compiled_forward" in graphs[0]
+    assert "attn_dispatch.forward" in graphs[0]
     model.set_attn_implementation("sdpa")
     assert_close(ours, list(run(model)), atol=2e-4, rtol=1e-4)
 
@@ -200,7 +200,7 @@ def test_generate_replays_our_op_in_its_cuda_graph(monkeypatch):
     config = transformers.CompileConfig(fullgraph=True, backend=recording)
     torch.manual_seed(1)
     ours = generation(model, "left", 8, cache_implementation="static", compile_config=config)()
-    assert any("attn_dispatch.compiled_forward" in graph for graph in graphs)
+    assert any("attn_dispatch.forward" in graph for graph in graphs)
     model.set_attn_implementation("sdpa")
     torch.manual_seed(1)
     assert_close(ours, generation(model, "left", steps=8)(), atol=2e-4, rtol=1e-4)

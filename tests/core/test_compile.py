@@ -254,7 +254,7 @@ def test_a_call_that_checks_device_values_stays_out_of_cuda_graphs(monkeypatch, 
     compiled()
     monkeypatch.setenv("ATTN_DISPATCH_CHECK", "1")
     compiled()
-    assert seen == ["pinned_forward.default", "forward.bare"]
+    assert seen == ["forward_pinned.default", "forward.bare"]
 
 
 def test_a_dynamic_size_that_leaves_the_capturable_kernel_compiles_again(as_on_a_gpu):
@@ -270,7 +270,7 @@ def test_a_dynamic_size_that_leaves_the_capturable_kernel_compiles_again(as_on_a
     with backend("short", short):
         for tokens in (5, 7, 11):
             compiled(torch.randn(2, 3, tokens, 4))
-        assert seen == ["pinned_forward.default"]
+        assert seen == ["forward_pinned.default"]
         for tokens in (5, 11, 13):
             compiled(torch.randn(2, 3, tokens, 4))
     assert seen[1:] == ["forward.bare"]
@@ -292,7 +292,7 @@ def test_an_export_holds_no_pin(strict):
 def test_opcheck_of_the_compiled_op(op):
     arguments = *forward_arguments(op, (), permuted(op) | {"return_lse": True}, None), pins.current
     torch.library.opcheck(
-        torch.ops.attn_dispatch.compiled_forward.default, arguments, atol=0, rtol=0
+        torch.ops.attn_dispatch.forward_compiled.default, arguments, atol=0, rtol=0
     )
 
 
