@@ -60,8 +60,8 @@ void build_lists(const BlockSparseSchedule<kSide>& schedule, int batch, int head
 }
 
 template <class Schedule>
-void walk(const Schedule& schedule, int batch, int head, int first_head, uint8_t* meetings,
-          uint8_t* writes) {
+void walk(const Schedule& schedule, int batch, int head, int first_head, Span watched,
+          uint8_t* meetings, uint8_t* writes) {
   const auto& kept = schedule.kept_layout();
   const auto& visited = schedule.visited_layout();
   for (int pair = 0; pair < schedule.pairs(); ++pair) {
@@ -72,8 +72,10 @@ void walk(const Schedule& schedule, int batch, int head, int first_head, uint8_t
       std::vector<int> rows;
       for (int row = 0; row < kUnitTokens; ++row) {
         if (kept.token(written, row) < kept.tokens) ++writes[kept.token(written, row)];
-        if (row >= loaded.pad()) rows.push_back(kept.token(loaded, row));
+        const int at = kept.token(loaded, row) - watched.first;
+        if (row >= loaded.pad() && at >= 0 && at < watched.count) rows.push_back(at);
       }
+      if (rows.empty()) continue;
       const auto own = schedule.list(batch, head, pair, member);
       // As the kernels do, take shared visits from member 0, and go one past the end.
       for (int i = 0; i <= own.count; ++i) {
@@ -111,12 +113,13 @@ void with_either_side(const AttnCall& call, int batch, int head, Run run) {
 
 }  // namespace
 
-// Counts how often each kept token meets each visited token, and how often its result is written.
-extern "C" void count_meetings(const AttnCall* call, int batch, int head, uint8_t* meetings,
-                               uint8_t* writes) {
+// Counts how often each of `count` kept tokens from `first` on meets each visited token, and how
+// often every kept token's result is written.
+extern "C" void count_meetings(const AttnCall* call, int batch, int head, int first, int count,
+                               uint8_t* meetings, uint8_t* writes) {
   const int group = call->direction == ATTN_FORWARD ? 1 : call->heads / call->kv_heads;
   with_either_side(*call, batch, head, [&](const auto& schedule) {
-    walk(schedule, batch, head, head - head % group, meetings, writes);
+    walk(schedule, batch, head, head - head % group, {first, count}, meetings, writes);
   });
 }
 

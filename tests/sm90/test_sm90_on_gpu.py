@@ -9,8 +9,10 @@ import torch
 
 import attn_dispatch as ad
 from attn_dispatch.testing import Case, Cell, Maker, run_cell
+from attn_dispatch.testing.cases._common import far_apart
 from attn_dispatch.testing.cases.block_sparse import with_valid_sizes
 from attn_dispatch.testing.cases.sliding_tile import video
+from attn_dispatch_sm90.limits import MAX_RAGGED_TOKENS
 
 pytestmark = [
     pytest.mark.gpu,
@@ -135,3 +137,47 @@ def test_no_weight_exceeds_one_in_the_backward(op, load, head_size):
     (grad_v,) = torch.autograd.grad(out, call["v"], torch.ones_like(out))
     # A value's gradient is then the sum of its weights, over the queries of all heads.
     assert 0.5 < grad_v.max() <= out[0, :, :, 0].numel()
+
+
+def test_ragged_offsets_past_2_to_the_31():
+    assert_conforms("sliding_tile", lambda make: far_apart(ragged_tiles(make, 64, 2, 6)), "float16")
+
+
+def need_memory(gibibytes):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < gibibytes << 30:
+        pytest.skip(f"needs {gibibytes} GiB of free GPU memory")
+
+
+def test_packed_copies_past_2_to_the_31_elements():
+    need_memory(55)
+    call = ragged_tiles(Maker(torch.float16, "cuda"), 128, 2, 6)
+    call |= {name: call[name].expand_as(call["q"]) for name in "kv"}
+
+    def last_entry(batch):
+        values = {name: call[name].repeat(batch, 1, 1, 1).requires_grad_() for name in "qkv"}
+        out = ad.sliding_tile(**call | values, backend="sm90")
+        grads = torch.autograd.grad(out, list(values.values()), out.detach())
+        return [result[-1].detach().clone() for result in (out, *grads)]
+
+    batch = 2**31 // call["q"].numel() + 9
+    torch.testing.assert_close(last_entry(batch), last_entry(1), rtol=2e-3, atol=2e-3)
+
+
+def test_the_longest_ragged_sequence():
+    need_memory(30)
+    canvas, tile, text = (255, 256, 257), (4, 8, 8), 256
+    t, h, w = (
+        torch.arange(size, device="cuda") // side for size, side in zip(canvas, tile, strict=True)
+    )
+    # Equal within a tile, and so their own mean there.
+    marks = ((5 * t[:, None, None] + 3 * h[:, None] + w) % 11).flatten().half()
+    v = torch.cat([marks.new_zeros(text), marks]).view(1, 1, -1, 1).repeat(1, 1, 1, 64)
+    assert v.shape[2] == MAX_RAGGED_TOKENS
+    q = torch.zeros_like(v)
+    options = {"canvas": canvas, "tile": tile, "window": (1, 1, 1), "order": "raster"}
+    options |= {"text_len": 0, "text_first": True, "backend": "sm90"}
+    out = ad.sliding_tile(q, q, v.requires_grad_(), **options)
+    (grad_v,) = torch.autograd.grad(out, v, v.detach())
+    for result in out.detach(), grad_v:
+        assert (result[0, 0, text:] - marks[:, None]).abs().max() < 0.05

@@ -24,6 +24,17 @@ def host(compile_for_host, tmp_path_factory):
     return host
 
 
+def meetings_of(host, call, batch, head, watched):
+    """How often each kept token of a range meets each visited one. All results are written once."""
+    kept, visited = (call.queries, call.keys)[:: 1 if call.direction == abi.FORWARD else -1]
+    meetings = torch.zeros(len(watched), visited, dtype=torch.uint8)
+    writes = torch.zeros(kept, dtype=torch.uint8)
+    pointers = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (meetings, writes))
+    host.count_meetings(ctypes.byref(call), batch, head, watched.start, len(watched), *pointers)
+    assert writes.eq(1).all()
+    return meetings
+
+
 def assert_covers_exactly(host, op, direction, queries, keys, kv_heads=2, **options):
     q = torch.empty(2, 2, queries, 64, dtype=torch.float16)
     k = q.new_empty(2, kv_heads, keys, 64)
@@ -33,12 +44,8 @@ def assert_covers_exactly(host, op, direction, queries, keys, kv_heads=2, **opti
     visible = op.visible(args, torch.arange(queries)).expand(2, 2, queries, keys)
     for batch, head in itertools.product(range(2), range(2)):
         expected = visible[batch, head] if direction == abi.FORWARD else visible[batch, head].T
-        meetings = torch.zeros(expected.shape, dtype=torch.uint8)
-        writes = torch.zeros(len(expected), dtype=torch.uint8)
-        pointers = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (meetings, writes))
-        host.count_meetings(ctypes.byref(call), batch, head, *pointers)
+        meetings = meetings_of(host, call, batch, head, range(len(expected)))
         assert torch.equal(meetings, expected.to(torch.uint8))
-        assert writes.eq(1).all()
 
 
 @DIRECTIONS
@@ -97,6 +104,38 @@ def test_huge_tiles_and_windows(host, direction, tile):
     options = {"canvas": (5, 8, 13), "tile": tile, "order": "raster"}
     options["window"] = [(1, 1, 1), (2**31 - 1, 2**31 - 2, 3)]
     assert_covers_exactly(host, sliding_tile, direction, 530, 530, **options)
+
+
+def met_on_axis(direction, place, size, side, window):
+    tiles = torch.arange(size) // side
+    queries, keys = (tiles[place], tiles) if direction == abi.FORWARD else (tiles, tiles[place])
+    first = sliding_tile.window_start(queries, window, math.ceil(size / side))
+    return (first <= keys) & (keys < first + window)
+
+
+@DIRECTIONS
+@pytest.mark.parametrize(
+    ("canvas", "tile", "window", "text"),
+    [
+        ((33, 45, 80), (6, 8, 8), (3, 3, 5), 256),
+        ((13, 30, 45), (4, 8, 8), (3, 3, 3), 226),
+        ((31, 22, 40), (3, 5, 7), (5, 1, 3), 0),
+        ((28, 30, 53), (1, 1, 1), (3, 7, 7), 256),
+        ((1, 85, 48), (1, 16, 16), (1, 3, 3), 512),
+        ((255, 256, 257), (4, 8, 8), (3, 3, 3), 256),  # 2^24 tokens, the most that it takes
+    ],
+)
+def test_large_canvases(host, direction, canvas, tile, window, text):
+    q = torch.empty(1, 1, text + math.prod(canvas), 64, dtype=torch.float16, device="meta")
+    options = {"canvas": canvas, "tile": tile, "window": window, "order": "raster"}
+    explained = ad.explain("sliding_tile", q, q, q, text_first=True, device="h100", **options)
+    call = calls.describe(explained.problem, direction)
+    for token in math.prod(canvas) * 5 // 11, math.prod(canvas) - 1:
+        place = torch.unravel_index(torch.tensor(token), canvas)
+        t, h, w = map(met_on_axis, [direction] * 3, place, canvas, tile, window)
+        (meetings,) = meetings_of(host, call, 0, 0, range(text + token, text + token + 1))
+        assert meetings[:text].eq(1).all()
+        assert torch.equal(meetings[text:].view(canvas), (t[:, None, None] & h[:, None] & w).byte())
 
 
 @DIRECTIONS
