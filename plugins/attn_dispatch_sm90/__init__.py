@@ -4,7 +4,7 @@ import functools
 
 from attn_dispatch.plugin import Backend, Kernel, Target, hookimpl
 from attn_dispatch_sm90 import calls, library, limits
-from attn_dispatch_sm90.ranks import ABOVE_TRITON, sliding_tile_forward_rank
+from attn_dispatch_sm90.ranks import sliding_tile_forward_rank, usual_rank
 
 _kernel = functools.partial(
     Kernel,
@@ -12,6 +12,7 @@ _kernel = functools.partial(
     dtypes=tuple(calls.DTYPES),
     head_sizes=(64, 128),
     capturable=True,
+    rank=usual_rank,
 )
 _sliding_tile = functools.partial(
     _kernel,
@@ -30,10 +31,10 @@ KERNELS = (
     _sliding_tile(
         direction="forward", run=calls.forward, rank=sliding_tile_forward_rank, deterministic=True
     ),
-    _block_sparse(direction="forward", run=calls.forward, rank=ABOVE_TRITON, deterministic=True),
+    _block_sparse(direction="forward", run=calls.forward, deterministic=True),
     # Blocks add into the gradient of q in whatever order they run.
-    _sliding_tile(direction="backward", run=calls.backward, rank=ABOVE_TRITON),
-    _block_sparse(direction="backward", run=calls.backward, rank=ABOVE_TRITON),
+    _sliding_tile(direction="backward", run=calls.backward),
+    _block_sparse(direction="backward", run=calls.backward),
 )
 
 

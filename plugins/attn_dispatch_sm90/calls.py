@@ -16,7 +16,7 @@ from attn_dispatch.plugin import (
     Upstream,
     unexpanded,
 )
-from attn_dispatch_sm90 import abi, library, torch_private
+from attn_dispatch_sm90 import abi, library, limits, torch_private
 
 Args = BlockSparseArgs | SlidingTileArgs
 
@@ -90,7 +90,7 @@ def describe(problem: Problem, direction: int) -> abi.AttnCall:
         call.op = abi.SLIDING_TILE
         sides = [side for window in args.window for side in window]
         windows = (ctypes.c_int32 * len(sides))(*sides)
-        tile = tuple(map(min, args.tile, args.canvas))
+        tile = limits.tile_on_canvas(args)
         call.sliding_tile = (args.canvas, tile, args.order == "raster", args.text_first, windows)
     else:
         by_batch, by_head = _strides(args.block_mask)[:2]

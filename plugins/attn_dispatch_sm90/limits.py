@@ -11,9 +11,12 @@ BLOCK_SIZES = (64, 128, 256)
 MAX_TOKENS = 2**29
 MAX_UNITS = 2**30
 MAX_RAGGED_TOKENS = 2**24
+MAX_SCALE = 2.0**127  # Times log2(e), it must fit fp32.
 
 
-def _check_size(problem: Problem) -> Iterator[str]:
+def _check_either_op(problem: Problem) -> Iterator[str]:
+    if abs(scale := problem.args.scale) > MAX_SCALE:
+        yield f"`scale` is {scale:g}; it takes at most {MAX_SCALE:.2g} in size"
     batch, heads, queries, _ = problem.args.q.shape
     tokens = max(queries, problem.args.k.shape[2])
     if tokens > MAX_TOKENS:
@@ -23,14 +26,18 @@ def _check_size(problem: Problem) -> Iterator[str]:
         yield f"all heads hold {units} runs of {UNIT} tokens; it takes at most {MAX_UNITS}"
 
 
+def tile_on_canvas(args: SlidingTileArgs) -> tuple[int, ...]:
+    return tuple(map(min, args.tile, args.canvas))
+
+
 def is_even(args: SlidingTileArgs) -> bool:
     """Whether all tiles are whole and made of whole units, so that they are read in place."""
-    tile = tuple(map(min, args.tile, args.canvas))
+    tile = tile_on_canvas(args)
     return math.prod(tile) % UNIT == 0 and not any(map(operator.mod, args.canvas, tile))
 
 
 def check_sliding_tile(problem: Problem) -> Iterator[str]:
-    yield from _check_size(problem)
+    yield from _check_either_op(problem)
     args = problem.args
     if is_even(args):
         return
@@ -44,6 +51,6 @@ def check_sliding_tile(problem: Problem) -> Iterator[str]:
 
 
 def check_block_sparse(problem: Problem) -> Iterator[str]:
-    yield from _check_size(problem)
+    yield from _check_either_op(problem)
     if problem.args.block_size not in BLOCK_SIZES:
         yield f"block_size is {problem.args.block_size}; it takes 64, 128 or 256"

@@ -1,12 +1,16 @@
-"""Where the kernels stand against Triton's, as measured."""
+"""Where the kernels stand against the other backends'."""
 
 import math
 import statistics
 
 from attn_dispatch.plugin import Problem, SlidingTileArgs
-from attn_dispatch_sm90.limits import UNIT, is_even
+from attn_dispatch_sm90.limits import UNIT, is_even, tile_on_canvas
 
-ABOVE_TRITON, BELOW_TRITON = 200, 90
+ABOVE_TRITON, BELOW_TRITON, BELOW_REFERENCE = 200, 90, -1
+
+# The softmax fuses the scale into a subtraction, whose rounding overflows at scores near 2**29.
+# Beyond this, ordinary inputs come close to that.
+LARGEST_SAFE_SCALE = 2.0**16
 
 # At head size 64, Triton's many small blocks start and end a short row sooner than two warpgroups.
 FEWEST_KEYS = 384
@@ -19,11 +23,15 @@ def _keys_in_window(args: SlidingTileArgs, window: tuple[int, ...]) -> int:
     return math.prod(min(tiles * side, size) for tiles, side, size in sides) + args.text_tokens
 
 
+def usual_rank(problem: Problem) -> int:
+    return ABOVE_TRITON if abs(problem.args.scale) <= LARGEST_SAFE_SCALE else BELOW_REFERENCE
+
+
 def sliding_tile_forward_rank(problem: Problem) -> int:
-    args = problem.args
+    args, rank = problem.args, usual_rank(problem)
     if problem.head_size > 64 or not args.window:
-        return ABOVE_TRITON
-    only_we_pack = math.prod(args.tile) % UNIT == 0 and not is_even(args)
+        return rank
+    only_we_pack = math.prod(tile_on_canvas(args)) % UNIT == 0 and not is_even(args)
     keys = statistics.fmean(_keys_in_window(args, window) for window in args.window)
     fewest = FEWEST_KEYS_IF_ONLY_WE_PACK if only_we_pack else FEWEST_KEYS
-    return ABOVE_TRITON if keys >= fewest else BELOW_TRITON
+    return rank if keys >= fewest else min(rank, BELOW_TRITON)

@@ -3,12 +3,14 @@
 import dataclasses
 import math
 import runpy
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import attn_dispatch as ad
+import attn_dispatch_reference
 from attn_dispatch_sm90 import KERNELS, abi, calls, torch_private
 from attn_dispatch_triton.limits import RANK as TRITON_RANK
 
@@ -27,15 +29,22 @@ def reasons(problem):
     return "; ".join(kernel.check(problem))
 
 
-def tiles(canvas, tile, window=(1, 1, 1), *, batch=1, text=0, head_size=128):
-    options = {"canvas": canvas, "tile": tile, "window": window, "order": "raster"}
+def tiles(canvas, tile, window=(1, 1, 1), *, batch=1, text=0, head_size=128, **options):
+    options |= {"canvas": canvas, "tile": tile, "window": window, "order": "raster"}
     shape = (batch, 1, math.prod(canvas) + text, head_size)
     return problem_of("sliding_tile", shape, **options)
 
 
-def blocks(tokens, block_size):
+def blocks(tokens, block_size, **options):
     mask = meta(1, 1, *[-(-tokens // block_size)] * 2, dtype=torch.bool)
-    return problem_of("block_sparse", (1, 1, tokens, 64), block_mask=mask, block_size=block_size)
+    options |= {"block_mask": mask, "block_size": block_size}
+    return problem_of("block_sparse", (1, 1, tokens, 64), **options)
+
+
+def ranks(problem):
+    """Of the forward and the backward."""
+    kernels = [kernel for kernel in KERNELS if kernel.op == problem.op]
+    return [kernel.rank(problem) if callable(kernel.rank) else kernel.rank for kernel in kernels]
 
 
 def test_only_nvidia_9_0_is_a_target():
@@ -60,6 +69,17 @@ def test_limits_have_reasons():
     assert "a sequence has" in reasons(blocks(2**29 + 1, 256))
 
 
+@pytest.mark.parametrize("build", [partial(tiles, (6, 16, 16), (4, 8, 8)), partial(blocks, 99, 64)])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_huge_scale_is_left_to_reference(build, sign):
+    (backend,) = attn_dispatch_reference.attn_dispatch_backends()
+    reference = min(kernel.rank for kernel in backend.kernels)
+    assert min(ranks(build(scale=sign * 2.0**16))) > TRITON_RANK
+    assert max(ranks(build(scale=sign * 1e9))) < reference
+    assert reasons(build(scale=sign * 1e38)) == ""
+    assert "`scale`" in reasons(build(scale=sign * 3e38))
+
+
 @pytest.mark.parametrize(
     ("canvas", "tile", "window", "text", "leads"),
     [
@@ -69,13 +89,14 @@ def test_limits_have_reasons():
         ((16, 30, 32), (1, 8, 8), (1, 3, 3), 0, False),
         ((16, 30, 32), (2, 8, 8), (1, 3, 3), 0, True),
         ((1, 30, 30), (1, 7, 7), (1, 3, 3), 0, True),
+        ((1, 30, 30), (4, 4, 4), (1, 5, 5), 0, True),
+        ((2, 30, 30), (3, 8, 4), (1, 3, 3), 0, False),
         ((1, 10, 10), (2**31 - 1,) * 3, (1, 1, 1), 0, False),
     ],
 )
 def test_only_a_narrow_forward_over_few_keys_yields_to_triton(canvas, tile, window, text, leads):
     def above_triton(problem):
-        kernels = [kernel for kernel in KERNELS if kernel.op == problem.op]
-        return [(k.rank(problem) if callable(k.rank) else k.rank) > TRITON_RANK for k in kernels]
+        return [rank > TRITON_RANK for rank in ranks(problem)]
 
     assert above_triton(tiles(canvas, tile, window, text=text, head_size=64)) == [leads, True]
     assert above_triton(tiles(canvas, tile, window, text=text)) == [True, True]
