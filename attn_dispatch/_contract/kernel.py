@@ -35,6 +35,13 @@ class Upstream(NamedTuple):
     lse: Tensor | None = None
     """Like `Result.lse`; None when nothing depends on the LSE."""
 
+    def out_by_row(self) -> Tensor:
+        """`out`, written out if its rows or columns repeat, as after a sum or a mean.
+
+        That takes no more memory than the output, and fast loads need rows of their own.
+        """
+        return self.out.contiguous() if 0 in self.out.stride()[2:] else self.out
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Problem:

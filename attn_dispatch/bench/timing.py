@@ -133,7 +133,8 @@ def captured(forward: Callable[[], T]) -> Callable[[], T]:
     with torch.cuda.graph(graph, stream=side):
         out = forward()
 
-    def replay() -> T:
+    # The graph reads and writes tensors that only `forward` may be keeping alive.
+    def replay(_owner: object = forward) -> T:
         graph.replay()
         return out
 

@@ -31,7 +31,8 @@ def forward(problem: Problem, args: Args, result: Result) -> None:
 def backward(
     problem: Problem, args: Args, result: Result, upstream: Upstream, grads: Mapping[str, Tensor]
 ) -> None:
-    tensors = {f"grad_{name}": grad for name, grad in grads.items()} | {"grad_out": upstream.out}
+    tensors = {f"grad_{name}": grad for name, grad in grads.items()}
+    tensors["grad_out"] = upstream.out_by_row()
     _run(problem, abi.BACKWARD, args, result, tensors, upstream.lse)
 
 

@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import attn_dispatch as ad
 from attn_dispatch._contract.tensors import to_device
 from attn_dispatch._select import registry
+from attn_dispatch.plugin import Upstream
 
 
 class Lazy(torch.Tensor):
@@ -192,3 +193,12 @@ def test_the_environment_is_read_from_whatever_replaces_it(monkeypatch):
     monkeypatch.setattr("os.environ", {"ATTN_DISPATCH_BACKEND": "nonesuch"})
     with pytest.raises(ad.InvalidInputError, match="unknown backend 'nonesuch'"):
         ad.split_k(**sample("split_k"))
+
+
+def test_an_upstream_gradient_is_written_out_only_where_its_rows_or_columns_repeat():
+    shape = (2, 3, 5, 4)
+    for stored, copied in (((1, 1, 5, 4), False), ((2, 3, 1, 4), True), ((), True)):
+        given = torch.randn(stored).expand(shape)
+        by_row = Upstream(given).out_by_row()
+        assert torch.equal(by_row, given)
+        assert by_row.is_contiguous() if copied else by_row is given

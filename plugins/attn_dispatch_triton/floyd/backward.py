@@ -111,7 +111,7 @@ def _backward(
         return
 
     args = aligned_args(args)
-    outputs = Outputs(aligned(result.out), result.lse, aligned(upstream.out), upstream.lse)
+    outputs = Outputs(aligned(result.out), result.lse, aligned(upstream.out_by_row()), upstream.lse)
     strides = [tensor.stride() for tensor in (*args[:5], outputs.out, outputs.grad_out)]
     pipelines = problem.memo.setdefault((settings, *strides), {})
     # Pieces of j finish four of the gradients, and add up to q's.

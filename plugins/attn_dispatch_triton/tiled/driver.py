@@ -204,7 +204,9 @@ def run_backward(
     tables: Callable[[Stage], Tables],
 ) -> tuple[Tensor, ...]:
     """Write dq, dk and dv. Returns q, k, v, the output's gradient and the queries' statistics."""
-    inputs = q, k, v, grad_out = [aligned(t) for t in (args.q, args.k, args.v, upstream.out)]
+    inputs = q, k, v, grad_out = [
+        aligned(t) for t in (args.q, args.k, args.v, upstream.out_by_row())
+    ]
     grad_q, grad_k, grad_v = grads["q"], grads["k"], grads["v"]
     lse = result.lse
     grad_lse = lse if upstream.lse is None else upstream.lse
