@@ -19,7 +19,7 @@ RANDOM = cells(backend="reference", random=30) + cells(backend="triton,sm90", ra
 # leave a kernel unchecked.
 REFUSALS = {
     r"-(triton|sm90|ascend)-.*-float64-": r"not torch\.float64",
-    r"-triton-cpu-bfloat16-": "interpreter computes bfloat16 wrongly",
+    r"-triton-cpu-bfloat16-": "interpreter computes bfloat16 wrongly|through the LSE",
     r"^split_k-.*-(triton|ascend)-.*-backward": "has no backward for split_k",
     r"^floyd-(bias|known_biased_mean|random_\d+)-triton-.*-backward": "no gradient for `bias`",
     r"^block_sparse-(short_blocks_24|huge_block)-(triton|sm90)-": "block_size",

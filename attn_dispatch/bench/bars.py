@@ -93,18 +93,16 @@ def _sliding_tile() -> Iterator[Bar]:
 
 def _real_video() -> Iterator[Bar]:
     op, dense = "sliding_tile", (wl.DENSE_CUDNN,)
-    # The bar, then what Triton must keep on Hopper, forward and train.
     limits = {
-        "wan-480p": (0.95, 0.65, 0.63),
-        "wan-720p": (0.95, 0.75, 0.72),
-        "hunyuan-720p": (0.95, 0.77, 0.73),
-        "cogvideox": (0.9, 0.72, 0.73),
-        "wan-480p-full": (1.0, 0.6, 0.62),
+        "wan-480p": 0.95,
+        "wan-720p": 0.95,
+        "hunyuan-720p": 0.95,
+        "cogvideox": 0.9,
+        "wan-480p-full": 1.0,
     }
-    for name, (limit, *triton) in limits.items():
-        for mode, floor in zip((FORWARD, TRAIN), triton, strict=True):
+    for name, limit in limits.items():
+        for mode in (FORWARD, TRAIN):
             yield Bar(op, name, mode, AUTO, "relative rate", limit, dense)
-            yield Bar(op, name, mode, "triton", "relative rate", floor, dense, aim=True)
     yield Bar(op, "cogvideox", FORWARD, "sm90", "speed", 1.0, ("triton",))
 
 

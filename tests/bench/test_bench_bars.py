@@ -1,6 +1,7 @@
 """The arithmetic of the bars, the results file, and the page that is generated from it."""
 
 import importlib.util
+import runpy
 from pathlib import Path
 
 import pytest
@@ -78,6 +79,10 @@ def test_every_bar_names_rows_that_a_full_run_measures(device):
     known = {(w.op, w.name): w for w in workloads.WORKLOADS[device]}
     assert len(known) == len(workloads.WORKLOADS[device])
     for given in BARS[device]:
+        if given.op == "floydnet_8_blocks":
+            models = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "models.py"))
+            assert models["WORKLOADS"][given.workload].keywords["blocks"] == 8
+            continue
         workload = known[given.op, given.workload]
         assert given.mode in workload.modes
         assert given.mode in known[given.op, given.baseline or given.workload].modes
