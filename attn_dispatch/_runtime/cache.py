@@ -1,7 +1,7 @@
 """Bounded caches of choices. A change of plugins or devices empties them all."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from torch import Tensor
 
@@ -49,6 +49,6 @@ class Cache(Generic[T]):
 class Shortcuts(Cache[tuple[tuple[Callable[..., bool], T], ...]]):
     """A rough key finds a few entries, and guards on the tensors tell which one fits."""
 
-    def add(self, key: Hashable, tensors: Sequence[Tensor], entry: Any) -> None:
+    def add(self, key: Hashable, tensors: Sequence[Tensor], entry: T) -> None:
         entries = ((torch_private.guard(tensors), entry), *(self.get(key) or ()))
         self.put(key, entries[:_SHORTCUTS_PER_KEY])

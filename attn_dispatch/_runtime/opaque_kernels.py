@@ -99,20 +99,24 @@ def backward(*arguments: Any) -> list[Tensor]:
     return _backward(*_planned(packed, conditions, standalone), seed, arguments[-4:], standalone)
 
 
-def forward_pinned(*arguments: Any) -> list[Tensor]:
-    plan, values = _planned(arguments[:6], arguments[7])
+def _planned_for_graph(
+    packed: _Fields, pin: str, standalone: bool = False
+) -> tuple[Plan, tuple[Any, ...]]:
+    plan, values = _planned(packed, pin, standalone)
     if not plan.capturable:
         # New sizes run once before they are captured, and the next call fails its guard.
-        pins.mark_uncapturable(*arguments[:2])
-    return _forward(plan, values, arguments[6])
+        pins.mark_uncapturable(*packed[:2])
+    return plan, values
+
+
+def forward_pinned(*arguments: Any) -> list[Tensor]:
+    *packed, seed, pin = arguments
+    return _forward(*_planned_for_graph(packed, pin), seed)
 
 
 def backward_pinned(*arguments: Any) -> list[Tensor]:
-    seed, pin, standalone = arguments[6:9]
-    plan, values = _planned(arguments[:6], pin, standalone)
-    if not plan.capturable:
-        pins.mark_uncapturable(*arguments[:2])
-    return _backward(plan, values, seed, arguments[9:], standalone)
+    *packed, seed, pin, standalone = arguments[:-4]
+    return _backward(*_planned_for_graph(packed, pin, standalone), seed, arguments[-4:], standalone)
 
 
 def fake_pinned_forward(*arguments: Any) -> list[Tensor]:

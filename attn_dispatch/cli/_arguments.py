@@ -36,7 +36,6 @@ Words = Annotated[
     ),
 ]
 _HEAD_SIZE = 64
-_LONGEST_AXIS = 2**31 - 1
 # Some things are spelt out for each head and each index, even where the tensors take no memory.
 _MOST_HEADS = 2**16
 _MOST_INDICES = 2**26
@@ -97,8 +96,8 @@ def _tensor(name: str, role: str, text: str, dtype: torch.dtype) -> Any:
 def _placeholder(name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """A tensor that takes no memory: all True, or all 0."""
     came = f"would have shape {checks.shown(list(shape))}"
-    if any(size > _LONGEST_AXIS for size in shape):
-        raise checks.wrong(name, came, f"axes of at most {_LONGEST_AXIS}")
+    if any(size > checks.LARGEST_INTEGER for size in shape):
+        raise checks.wrong(name, came, f"axes of at most {checks.LARGEST_INTEGER}")
     most = _MOST_INDICES if dtype == torch.int32 else 2**60
     if math.prod(max(size, 1) for size in shape) > most:
         raise checks.wrong(name, came, f"at most {most} elements")
