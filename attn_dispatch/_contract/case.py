@@ -75,6 +75,8 @@ class Case:
     """On a GPU, also capture it in a CUDA graph and replay it on a `second` maker's data."""
     expect: Callable[[Mapping[str, Any], Mapping[str, Tensor]], None] | None = None
     """Asserts known values, given the arguments and "out", "lse", "grad_q" and so on."""
+    padded_queries: Callable[[Mapping[str, Any]], Tensor] | None = None
+    """From the arguments, a mask like the LSE. The gradients arrive with NaN where it is True."""
 
 
 def pad_with_nan(call: dict[str, Any], padding: Tensor) -> dict[str, Any]:

@@ -104,7 +104,17 @@ def resolve_scale(scale: object, q: Tensor) -> float:
     return float(q.shape[-1] ** -0.5) if scale is None else number("scale", scale)
 
 
-def check_qkv(q: Tensor, k: Tensor, v: Tensor, *, paged: bool = False) -> None:
+def resolve_softcap(softcap: object) -> float | None:
+    if softcap is None:
+        return None
+    if (cap := number("softcap", softcap)) <= 0:
+        raise wrong("softcap", f"is {cap}", "a positive number", "None turns it off.")
+    return cap
+
+
+def check_qkv(
+    q: Tensor, k: Tensor, v: Tensor, *, paged: bool = False, any_value_size: bool = False
+) -> None:
     """Shapes `[B,H,Sq,D]` and `[B,Hkv,Skv,D]`, with Hkv dividing H."""
     transpose = "A [B,S,H,D] tensor needs `.transpose(1, 2)`, which copies nothing."
     axes = "[pages,Hkv,page_size,D]" if paged else "[B,Hkv,Skv,D]"
@@ -112,7 +122,11 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, *, paged: bool = False) -> None:
     expect_rank("k", k, axes, transpose)
     rows = k.shape[0] if paged else q.shape[0]
     expect_shape("k", k, axes, (rows, k.shape[1], k.shape[2], q.shape[3]), "B and D follow `q`.")
-    expect_shape("v", v, "that of `k`", k.shape)
+    if not any_value_size:
+        expect_shape("v", v, "that of `k`", k.shape)
+    elif v.shape[:-1] != k.shape[:-1] or (k.shape[3] and not v.shape[3]):
+        expected = f"that of `k` = {list(k.shape)}, or that with another head size of at least 1"
+        raise wrong_shape("v", v, expected)
     heads, kv_heads = q.shape[1], k.shape[1]
     if heads and (kv_heads == 0 or heads % kv_heads):
         raise wrong("k", f"has {kv_heads} heads", f"a divisor of the {heads} of `q`", transpose)

@@ -6,15 +6,16 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar, get_args
 
+import torch
 from torch import Tensor
 
 from attn_dispatch._contract.case import Case
-from attn_dispatch._contract.kernel import Result
+from attn_dispatch._contract.kernel import Result, Upstream
 from attn_dispatch._contract.tensors import accumulation_dtype, dense_strides, with_rank
 
 ArgsT = TypeVar("ArgsT", bound=tuple[Any, ...])
 
-Role = Literal["value", "bias", "mask", "index", "seed"]
+Role = Literal["value", "bias", "mask", "index", "seed", "factor"]
 ROLES = get_args(Role)
 
 
@@ -27,12 +28,16 @@ class TensorArg:
     - "mask": boolean.
     - "index": integers; the caller may also give an int, a list or a tensor on the host.
     - "seed": not given by the caller; drawn by the core when `dropout_p` is not 0.
+    - "factor": in any float dtype, with no gradient; kernels see it contiguous, in fp32. The caller
+      may also give a number, which stays one.
     """
 
     name: str
     role: Role = "value"
     ndim: int = 0
     """Kernels see it with axes of size 1 added in front, up to this rank."""
+    quantized: tuple[torch.dtype, ...] = ()
+    """8-bit dtypes that a value may have as well. In those it is not cast and has no gradient."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -43,7 +48,8 @@ class OpSpec(Generic[ArgsT]):
     tensors: tuple[TensorArg, ...]
     normalize: Callable[..., ArgsT]
     """Has the op's signature, less `return_lse`. It gets meta tensors, raises
-    `InvalidInputError`, and returns a NamedTuple that starts with the fields in `tensors`."""
+    `InvalidInputError`, and returns a NamedTuple that holds the fields in `tensors`, in that order
+    and starting with the first."""
     dense: Callable[[ArgsT], tuple[Tensor, Tensor]]
     """The plain, differentiable formula in the inputs' dtype: output and LSE."""
     cases: Callable[[], Iterable[Case]] = tuple
@@ -63,6 +69,10 @@ class OpSpec(Generic[ArgsT]):
     is_empty: Callable[[ArgsT], bool] | None = None
     """Whether no query has a key, judging by shapes. By default, whether a required value tensor
     has no elements. Such a call gives zeros and runs no kernel."""
+    empty_forward: Callable[[ArgsT, Result], None] | None = None
+    """Amends the zeros and the LSE of `-inf` that an empty call gives."""
+    empty_backward: Callable[[ArgsT, Upstream, Mapping[str, Tensor]], None] | None = None
+    """Amends its gradients of zero."""
     traits: Mapping[str, Callable[[ArgsT], bool]] = field(default_factory=dict)
     """Unusual properties of a call that no option shows, judging by shapes and dtypes. A kernel
     must list a trait among its `options` to get a call that has it."""
@@ -106,7 +116,7 @@ class OpSpec(Generic[ArgsT]):
         return Result(first.new_empty_strided(shape, dense_strides(first, shape)), *statistics)
 
     def needs_no_kernel(self, args: ArgsT) -> bool:
-        named = dict(zip(self.names(*ROLES), args, strict=False))
+        named = {name: getattr(args, name) for name in self.names(*ROLES)}
         if 0 in self.result_shape(named):
             return True
         if self.is_empty is not None:
@@ -116,10 +126,11 @@ class OpSpec(Generic[ArgsT]):
     def misfit(self, args_type: type) -> str:
         """What is wrong with the type that `normalize` returns, if anything."""
         fields, tensors = tuple(getattr(args_type, "_fields", ())), self.names(*ROLES)
-        if fields[: len(tensors)] == tensors and len(fields) > 1:
+        in_order = tuple(name for name in fields if name in tensors) == tensors
+        if in_order and len(fields) > 1 and fields[0] == tensors[0]:
             return ""
         return (
             f"`normalize` of the op {self.name!r} returns {args_type.__name__}{fields or ''}; "
             f"expected a NamedTuple of two or more fields that starts with {', '.join(tensors)}, "
-            "in the order of `tensors`"
+            "in the order of `tensors`; other fields may lie between them"
         )

@@ -13,6 +13,10 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def is_quantized(tensor: Tensor) -> bool:
+    return tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1
+
+
 def dense_strides(like: Tensor, shape: Sequence[int] | None = None) -> tuple[int, ...]:
     """Dense strides with the last axis innermost and the others in `like`'s memory order.
 

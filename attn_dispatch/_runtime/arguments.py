@@ -1,7 +1,7 @@
 """From a caller's values to the Args that a kernel takes."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attn_dispatch import dropout
 from attn_dispatch._contract.kernel import Problem
+from attn_dispatch._contract.spec import TensorArg
 from attn_dispatch._contract.tensors import with_rank
 from attn_dispatch._runtime import indices
 from attn_dispatch._runtime.binding import Call
@@ -18,6 +19,13 @@ from attn_dispatch._select import override, registry
 _new_tuple = tuple.__new__
 
 
+def needs_copy(arg: TensorArg, value: object, device: torch.device) -> bool:
+    """Whether a kernel gets a copy of this argument, and not the caller's tensor."""
+    if arg.role == "factor" and isinstance(value, Tensor):
+        return value.dtype != torch.float32 or not value.is_contiguous()
+    return arg.role == "index" and indices.needs_copy(value, device)
+
+
 class Arguments:
     """Builds the Args of every call that has this one's names, order and problem."""
 
@@ -25,25 +33,33 @@ class Arguments:
         spec, named, meta = call.spec, call.named, problem.args
         self.spec, self.problem, self.args_type = spec, problem, type(meta)
         self.device: torch.device = named[spec.tensors[0].name].device
-        # Autograd sees the fields up to the last tensor present; the rest never change.
-        self.tensor_count = max(n for n in range(len(spec.tensors)) if meta[n] is not None) + 1
-        self.tensor_names = meta._fields[: self.tensor_count]
-        self.fixed_fields = tuple(meta[self.tensor_count :])
-        # Args are picked in one step from the caller's values followed by these constants.
-        self._constants = (None, *self.fixed_fields)
-        places = {name: place for place, name in enumerate(named)}
-        slots = [places.get(name, len(named)) for name in self.tensor_names]
-        self._pick = operator.itemgetter(
-            *slots, *range(len(named) + 1, len(named) + len(self._constants))
+        present = [arg for arg in spec.tensors if isinstance(getattr(meta, arg.name), Tensor)]
+        self._tensors = [(meta._fields.index(arg.name), arg) for arg in present]
+        self.tensor_names = tuple(arg.name for arg in present)
+        """The fields that hold a tensor, which autograd sees. The rest never change."""
+        places = [place for place, _ in self._tensors]
+        self.tensors_of = operator.itemgetter(*places if places[1:] else [slice(1)])
+        # Args are picked in one step from some values followed by these constants.
+        self._constants = tuple(None if n in places else field for n, field in enumerate(meta))
+        self._pick, self._pick_saved = self._picker(list(named)), self._picker(self.tensor_names)
+        self._has_indices = any(arg.role == "index" for arg in present)
+        self.copied = [a.name for a in present if needs_copy(a, named.get(a.name), self.device)]
+        """The arguments of which the Args hold a copy."""
+        self._adapts = bool(
+            self.copied or (self._has_indices and self.device.type == "cpu")
+        ) or any(
+            getattr(named.get(name), "ndim", None) != getattr(meta, name).ndim
+            for name in self.tensor_names
         )
-        given = [name for name in spec.names("index") if getattr(meta, name) is not None]
-        self._has_indices = bool(given)
-        self.copied = [name for name in given if indices.needs_copy(named.get(name), self.device)]
-        """The index arguments of which the Args hold a copy."""
-        self._adapts = bool(self.copied or (given and self.device.type == "cpu")) or any(
-            twin is not None and getattr(named.get(name), "ndim", None) != twin.ndim
-            for name, twin in zip(self.tensor_names, meta, strict=False)
-        )
+
+    def _picker(self, names: Sequence[str]) -> Any:
+        places = {name: place for place, name in enumerate(names) if name in self.tensor_names}
+        fields = enumerate(self.args_type._fields, len(names))
+        return operator.itemgetter(*(places.get(name, constant) for constant, name in fields))
+
+    def with_tensors(self, tensors: tuple[Tensor | None, ...]) -> Any:
+        """Undoes `tensors_of`."""
+        return _new_tuple(self.args_type, self._pick_saved(tensors + self._constants))
 
     def args(self, values: tuple[Any, ...], seed: Tensor | None = None) -> Any:
         """The kernel's Args from the caller's values, which come in the order first seen."""
@@ -54,21 +70,27 @@ class Arguments:
 
     def _adapted(self, args: Any, seed: Tensor | None) -> Any:
         spec, fields = self.spec, list(args)
-        for place, arg in enumerate(spec.tensors):
+        for place, arg in self._tensors:
             value = fields[place]
-            if arg.role == "seed" and args.dropout_p:
+            if arg.role == "seed":
                 fields[place] = dropout.draw_seed(self.device) if seed is None else seed
-            elif value is not None:
+            else:
                 tensor = (
                     value if isinstance(value, Tensor) else indices.from_literal(arg.name, value)
                 )
                 fields[place] = with_rank(tensor, arg.ndim)
         if self._has_indices:
             indices.check_values(spec, _new_tuple(self.args_type, fields), self.device)
-        for name in self.copied:
-            place = self.tensor_names.index(name)
-            literal = not isinstance(args[place], Tensor)
-            fields[place] = indices.for_kernel(spec.name, name, fields[place], literal, self.device)
+        for place, arg in self._tensors if self.copied else ():
+            if arg.name not in self.copied:
+                continue
+            tensor, literal = fields[place], not isinstance(args[place], Tensor)
+            if arg.role == "factor":
+                fields[place] = tensor.float().contiguous()
+            else:
+                fields[place] = indices.for_kernel(
+                    spec.name, arg.name, tensor, literal, self.device
+                )
         return _new_tuple(self.args_type, fields)
 
 

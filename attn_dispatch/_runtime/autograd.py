@@ -54,7 +54,7 @@ class Attention(torch.autograd.Function):
         result = plan.forward(call[1])
         if plan.copied:  # The torch ops make no such copies, and both ways must save alike.
             ctx.copies = {name: getattr(call[1], name) for name in plan.copied}
-            tensors = call[1]._replace(**dict.fromkeys(plan.copied))[: len(tensors)]
+            tensors = plan.tensors_of(call[1]._replace(**dict.fromkeys(plan.copied)))
         ctx.save_for_backward(result.out, result.lse, *tensors)
         if not plan.returns_more:
             return result.out
@@ -71,7 +71,7 @@ class Attention(torch.autograd.Function):
         if not _PLAIN_OR_NONE.issuperset(map(type, saved)):  # A hook may give back anything.
             with torch.no_grad():
                 saved = tuple(None if t is None else in_memory(t, "a saved tensor") for t in saved)
-        args = _new_tuple(plan.args_type, saved[2:] + plan.fixed_fields)
+        args = plan.with_tensors(saved[2:])
         if plan.copied:
             args = args._replace(**ctx.copies)
         result = _new_tuple(Result, (saved[0], saved[1].contiguous(), None))
@@ -90,10 +90,11 @@ class Attention(torch.autograd.Function):
 def _backward_as_op(plan: Plan, args: Any, result: Result, *upstream: Tensor | None) -> Any:
     """For a dispatch mode that began after the forward, and expects to see every torch op."""
     named, seed = dict(plan.options), None
-    for arg, tensor in zip(plan.spec.tensors, args, strict=False):
+    for arg in plan.spec.tensors:
+        tensor = getattr(args, arg.name)
         if arg.role == "seed":
             seed = tensor
-        elif tensor is not None:
+        elif isinstance(tensor, Tensor):
             named[arg.name] = without_rank(tensor, plan.ranks[arg.name])
     packed = pack(plan.spec.name, named, plan.gradients, None)
     given = [None if grad is None else in_memory(grad, "a gradient") for grad in upstream]

@@ -31,6 +31,10 @@ _FOREIGN_NAMES = {
     "variable_block_sizes": ("kv_block_sizes", ""),
     "window_size": ("window", ""),
     "text_length": ("text_len", ""),
+    "sliding_window": ("window", ""),
+    "s_aux": ("sinks", ""),
+    "k_descale": ("k_scale", ""),
+    "v_descale": ("v_scale", ""),
     "cache_seqlens": ("kv_lens", ""),
     "block_table": ("page_table", ""),
 }
@@ -86,4 +90,4 @@ def prepare(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
     """The call that these arguments make under the present grad mode and autocast."""
     spec = registry.op_spec(op)
     named = autocast.cast(spec.names("value"), bind(spec, args, kwargs))
-    return Call(spec, named, wanted_gradients(spec.names("value", "bias"), named))
+    return Call(spec, named, wanted_gradients(spec.names("value", "bias", "factor"), named))

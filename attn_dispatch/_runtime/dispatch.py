@@ -75,7 +75,7 @@ def call(op: str, /, *args: Any, backend: BackendNames | None = None, **kwargs: 
 def _run(plan: Plan, values: tuple[Any, ...]) -> Any:
     args = plan.args(values)
     if plan.problem.gradients:
-        return attend((plan, args), *args[: plan.tensor_count])
+        return attend((plan, args), *plan.tensors_of(args))
     result = plan.forward(args)
     return outputs(plan, result) if plan.returns_more else result[0]
 
@@ -129,7 +129,7 @@ def backward(
 
     Give the forward's arguments, and the `out` and `lse` that it returned under `return_lse`.
     The result has one gradient for each of the op's value tensors, in the op's order, and then
-    one for each bias that was given.
+    one for each bias that was given. That of an fp8 cache is None.
     """
     for name, tensor in (
         ("grad_out", grad_out),

@@ -37,7 +37,7 @@ def _most_flops(packed: Packed) -> int:
 
     known, unknown = {}, []
     for arg in spec.tensors:
-        if getattr(meta, arg.name) is None:
+        if not isinstance(getattr(meta, arg.name), Tensor):
             continue
         given = call.named.get(arg.name)
         if arg.role != "index":

@@ -23,6 +23,7 @@ def floyd(
     *,
     mask: Tensor | None = None,
     bias: Tensor | None = None,
+    lengths: Indices | None = None,
     softcap: float | None = None,
     dropout_p: float = 0.0,
     scale: float | None = None,
@@ -41,6 +42,8 @@ def floyd(
         k_jk, v_jk: `[B,H,J,K,D]`.
         mask: Boolean, True = attend; broadcasts to `[B,H,I,K,J]`.
         bias: Added to the scores after the cap; broadcasts like `mask`. Differentiable.
+        lengths: `[B]` node counts. An i, j or k at or past its graph's count is padding: it may
+            hold NaN, and gives output 0, LSE `-inf` and zero gradients.
         softcap: Scores become `softcap * tanh(s / softcap)`.
         dropout_p: The share of weights to drop.
         return_stats: Return `(out, row_max, row_sum)`; the last two carry no gradient.
@@ -57,6 +60,7 @@ def floyd(
         v_jk,
         mask=mask,
         bias=bias,
+        lengths=lengths,
         softcap=softcap,
         dropout_p=dropout_p,
         scale=scale,
@@ -210,6 +214,12 @@ def split_k(
     kv_starts: Indices | None = None,
     page_table: Tensor | None = None,
     causal: bool = True,
+    window: int | None = None,
+    softcap: float | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
     num_splits: int | None = None,
     scale: float | None = None,
     return_lse: bool = False,
@@ -218,12 +228,19 @@ def split_k(
     """Decoding: a few queries against a long cache, split across the chip.
 
     Args:
-        q: `[B,H,Sq,D]`, as the output is.
-        k, v: `[B,Hkv,Smax,D]`, or `[pages,Hkv,page_size,D]` with `page_table`.
+        q: `[B,H,Sq,D]`, as the output is, except that it has the head size of `v`.
+        k, v: `[B,Hkv,Smax,D]`, or `[pages,Hkv,page_size,D]` with `page_table`. `v` may have
+            another head size. Both may be `torch.float8_e4m3fn`, and then have no gradient.
         kv_lens: `[B]`: where each row's keys end, counted from the start of the cache.
         kv_starts: `[B]`: where they begin. Keys outside the range may hold NaN.
         page_table: `[B,max_pages]`; entries past a row's length may be anything.
         causal: Query `i` sees key `j` only if `j <= kv_lens[b] - Sq + i`.
+        window: A causal query sees only its last `window` keys, its own included.
+        softcap: Scores become `softcap * tanh(s / softcap)`.
+        bias: Added to the scores after the cap; broadcasts to `[B,H,Sq,keys]`, by position in the
+            row, paged or not. It may hold `-inf`. Differentiable.
+        sinks: `[H]` logits of one more key, whose value is 0. Differentiable.
+        k_scale, v_scale: What an fp8 cache is multiplied by: a number, or a tensor `[]` or `[Hkv]`.
         num_splits: None chooses for the device. It changes the result only by rounding.
 
     Returns:
@@ -238,6 +255,12 @@ def split_k(
         kv_starts=kv_starts,
         page_table=page_table,
         causal=causal,
+        window=window,
+        softcap=softcap,
+        bias=bias,
+        sinks=sinks,
+        k_scale=k_scale,
+        v_scale=v_scale,
         num_splits=num_splits,
         scale=scale,
         return_lse=return_lse,

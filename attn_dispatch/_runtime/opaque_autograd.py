@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch._contract.tensors import with_rank, without_rank
-from attn_dispatch._runtime import indices
+from attn_dispatch._runtime.arguments import needs_copy
 from attn_dispatch._runtime.autograd import refuse_second_derivative
 from attn_dispatch._runtime.memory import PLAIN_TYPES, in_memory
 from attn_dispatch._runtime.packing import Packed
@@ -25,7 +25,7 @@ def _save(ctx: Any, packed: Packed, seed: Tensor | None, output: Sequence[Tensor
             saved[None] = seed
         elif arg.name in places:
             tensor = packed.tensors[places[arg.name]]
-            if arg.role != "index" or not indices.needs_copy(tensor, output[0].device):
+            if not needs_copy(arg, tensor, output[0].device):
                 saved[places[arg.name]] = with_rank(tensor, arg.ndim)
     ctx.save_for_backward(output[0], output[1], *saved.values())
     ctx.saved_places, ctx.places = list(saved), places

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from attn_dispatch._contract.errors import InvalidInputError
 from attn_dispatch._contract.kernel import KernelId, Problem, Result, Upstream
-from attn_dispatch._contract.tensors import capturing, dense_strides, meta_like
+from attn_dispatch._contract.spec import OpSpec
+from attn_dispatch._contract.tensors import capturing, dense_strides, is_quantized, meta_like
 from attn_dispatch._runtime.arguments import Arguments
 from attn_dispatch._runtime.binding import Call
 from attn_dispatch._runtime.indices import from_literal
@@ -33,16 +35,21 @@ class Step(NamedTuple):
     """For the profiler."""
 
 
-def _no_keys_forward(problem: Problem, args: Any, result: Result) -> None:
+def _no_keys_forward(spec: OpSpec[Any], problem: Problem, args: Any, result: Result) -> None:
     result.out.zero_()
     for statistic in (result.lse, result.row_max):
         if statistic is not None:
             statistic.fill_(-math.inf)
+    if spec.empty_forward is not None:
+        spec.empty_forward(args, result)
 
 
-def _no_keys_backward(*call: Any) -> None:
-    for grad in call[-1].values():
+def _no_keys_backward(spec: OpSpec[Any], *call: Any) -> None:
+    _, args, _, upstream, grads = call
+    for grad in grads.values():
         grad.zero_()
+    if spec.empty_backward is not None:
+        spec.empty_backward(args, upstream, grads)
 
 
 def _refusing_capture(run: Callable[..., None], identity: KernelId) -> Callable[..., None]:
@@ -71,8 +78,8 @@ def _layout(like: Tensor) -> _Layout:
     return tuple(like.shape), dense_strides(like), like.dtype
 
 
-def _strides(tensors: Iterable[Tensor | None]) -> Hashable:
-    return tuple([tensor.stride() for tensor in tensors if tensor is not None])
+def _strides(tensors: Iterable[Tensor]) -> Hashable:
+    return tuple([tensor.stride() for tensor in tensors])
 
 
 class Plan(Arguments):
@@ -82,8 +89,10 @@ class Plan(Arguments):
         spec, problem, meta = call.spec, choice.problem, choice.problem.args
         super().__init__(call, problem)
         self.conditions, self.capturable = conditions, choice.capturable
-        self.forward_step = _step(choice, choice.forward, _no_keys_forward)
-        self.backward_step = _step(choice, choice.backward, _no_keys_backward)
+        self.forward_step = _step(choice, choice.forward, functools.partial(_no_keys_forward, spec))
+        self.backward_step = _step(
+            choice, choice.backward, functools.partial(_no_keys_backward, spec)
+        )
         self.returns_lse = "return_lse" in problem.options
         self.returns_stats = "return_stats" in problem.options
         self.returns_more = self.returns_lse or self.returns_stats
@@ -95,14 +104,14 @@ class Plan(Arguments):
             for name in self.tensor_names
             if (value := call.named.get(name)) is not None
         }
-        self._problems = {_strides(meta[: self.tensor_count]): problem}
+        self._problems = {_strides(self.tensors_of(meta)): problem}
 
         self.out_layout, self.lse_layout = map(_layout, spec.new_result(meta._asdict())[:2])
         differentiated = (*spec.names("value"), *problem.gradients.intersection(spec.names("bias")))
         self.grad_layouts = {
             name: _layout(getattr(meta, name))
             for name in (differentiated if problem.gradients else ())
-            if getattr(meta, name) is not None
+            if getattr(meta, name) is not None and not is_quantized(getattr(meta, name))
         }
         kind = self.device.type
         self.autocast_type = kind if torch.amp.is_autocast_available(kind) else None
@@ -181,10 +190,9 @@ class Plan(Arguments):
 
     def _problem_for(self, args: Any) -> Problem:
         """The problem that is true of saved tensors, which hooks may give back in other strides."""
-        strides = _strides(args[: self.tensor_count])
+        strides = _strides(self.tensors_of(args))
         if strides not in self._problems:
-            twins = [None if t is None else meta_like(t) for t in args[: self.tensor_count]]
-            relaid = self.args_type(*twins, *self.fixed_fields)
+            relaid = self.with_tensors(tuple(map(meta_like, self.tensors_of(args))))
             self._problems[strides] = dataclasses.replace(self.problem, args=relaid, memo={})
         return self._problems[strides]
 

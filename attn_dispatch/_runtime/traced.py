@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attn_dispatch import dropout
 from attn_dispatch._contract.errors import InvalidInputError
+from attn_dispatch._contract.tensors import is_quantized
 from attn_dispatch._runtime import autocast, binding, pins, torch_private
 from attn_dispatch._runtime.opaque import ops
 from attn_dispatch._runtime.packing import pack
@@ -24,9 +25,9 @@ NO_TRANSFORMS = (
 
 @constant_to_dynamo
 def _roles(op: str) -> tuple[tuple[str, ...], ...]:
-    """The names of the op's positional arguments, values, biases and seed."""
+    """The names of the op's positional arguments, values, biases, seed and factors."""
     spec = registry.op_spec(op)
-    return spec.positional, *map(spec.names, ("value", "bias", "seed"))
+    return spec.positional, *map(spec.names, ("value", "bias", "seed", "factor"))
 
 
 @constant_to_dynamo
@@ -51,7 +52,7 @@ def _by_name(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[st
     # The op has no formula for tangents, and torch would take them to be zero.
     if torch.compiler.is_dynamo_compiling() and _in_forward_mode():
         raise NotImplementedError(NO_TRANSFORMS)
-    positional, values, _, _ = _roles(op)
+    positional, values = _roles(op)[:2]
     return autocast.cast(values, {**dict(zip(positional, args, strict=False)), **kwargs})
 
 
@@ -80,8 +81,8 @@ def forward_arguments(
 ) -> tuple[Any, ...]:
     """The arguments of `torch.ops.attn_dispatch.forward` for a call."""
     named = _by_name(op, args, kwargs)
-    _, values, biases, seeds = _roles(op)
-    gradients = binding.wanted_gradients(values + biases, named)
+    _, values, biases, seeds, factors = _roles(op)
+    gradients = binding.wanted_gradients(values + biases + factors, named)
     rate = named.get("dropout_p", 0) if seeds else 0
     dropping = not isinstance(rate, int | float) or rate != 0
     seed = dropout.draw_seed(named[values[0]].device) if dropping else None
@@ -105,13 +106,16 @@ def backward(
     kwargs: Mapping[str, Any],
     backend: object,
     saved: tuple[Tensor, Tensor, Tensor, Tensor | None],
-) -> tuple[Tensor, ...]:
+) -> tuple[Any, ...]:
     """The backward alone; `saved` is out, lse and their gradients."""
     named = _by_name(op, args, kwargs)
-    _, values, biases, _ = _roles(op)
-    gradients = [name for name in values + biases if named.get(name) is not None]
+    _, values, biases = _roles(op)[:3]
+    given = [name for name in values + biases if named.get(name) is not None]
+    gradients = [n for n in given if not (isinstance(named[n], Tensor) and is_quantized(named[n]))]
     packed = pack(op, {**named, "return_lse": saved[3] is not None}, gradients, backend)
     with torch.no_grad():
         if _is_compiling():
-            return tuple(ops.backward_compiled(*packed, _pin(saved[:1]), *saved))
-        return tuple(ops.backward(*packed, None, None, *saved))
+            grads = ops.backward_compiled(*packed, _pin(saved[:1]), *saved)
+        else:
+            grads = ops.backward(*packed, None, None, *saved)
+    return tuple([grads[gradients.index(name)] if name in gradients else None for name in given])

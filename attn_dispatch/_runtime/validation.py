@@ -12,7 +12,7 @@ from attn_dispatch._contract.device import Device
 from attn_dispatch._contract.errors import InvalidInputError
 from attn_dispatch._contract.kernel import Problem
 from attn_dispatch._contract.spec import OpSpec, TensorArg
-from attn_dispatch._contract.tensors import FLOAT_DTYPES, meta_like, with_rank
+from attn_dispatch._contract.tensors import FLOAT_DTYPES, is_quantized, meta_like, with_rank
 from attn_dispatch._runtime import indices
 from attn_dispatch._runtime.binding import Call, bind
 from attn_dispatch._select import registry
@@ -29,15 +29,24 @@ def _check_dtype(arg: TensorArg, tensor: Tensor, first_name: str, first: Tensor)
         raise checks.wrong(arg.name, came, "torch.bool, with True = attend", fix)
     if arg.role == "index" and tensor.dtype not in indices.DTYPES:
         raise checks.wrong(arg.name, came, "an integer dtype", "Use `.int()`.")
-    if arg.role in ("value", "bias") and tensor.dtype not in FLOAT_DTYPES:
+    if tensor.dtype in arg.quantized:
+        return
+    if arg.quantized and tensor.dtype not in FLOAT_DTYPES:
+        others = " or ".join(map(str, arg.quantized))
+        raise checks.wrong(arg.name, came, f"{first.dtype}, as `{first_name}` has, or {others}")
+    if arg.role in ("value", "bias", "factor") and tensor.dtype not in FLOAT_DTYPES:
         raise checks.wrong(arg.name, came, "float16, bfloat16, float32 or float64")
     if arg.role == "value" and tensor.dtype != first.dtype:
         expected = f"{first.dtype}, as `{first_name}` has"
         raise checks.wrong(arg.name, came, expected, "Cast it, or use autocast.")
 
 
-def _meta_twin(arg: TensorArg, value: Any, first_name: str, first: Tensor) -> Tensor:
+def _meta_twin(arg: TensorArg, value: Any, first_name: str, first: Tensor) -> Any:
     """A data-free stand-in for the tensor that the kernel will get."""
+    if arg.role == "factor" and not isinstance(value, Tensor):
+        if not isinstance(value, numbers.Real):
+            raise checks.wrong(arg.name, f"is {checks.shown(value)}", "a number or a tensor")
+        return checks.number(arg.name, value)
     if arg.role == "index" and not isinstance(value, Tensor):
         return torch.empty_like(
             indices.from_literal(arg.name, value), dtype=torch.int32, device="meta"
@@ -51,6 +60,8 @@ def _meta_twin(arg: TensorArg, value: Any, first_name: str, first: Tensor) -> Te
         expected = f"{first.device}, where `{first_name}` is"
         raise checks.wrong(arg.name, f"is on {value.device}", expected, "Move it with `.to()`.")
     twin = meta_like(value)
+    if arg.role == "factor":
+        return twin.float().contiguous()
     if arg.role != "index":
         return twin
     return indices.widened(twin if value.device == first.device else twin.contiguous())
@@ -75,7 +86,7 @@ def _normalized(spec: OpSpec[Any], named: Mapping[str, Any]) -> Any:
     for arg in spec.tensors:
         if arg.role == "seed" and args.dropout_p:
             changes[arg.name] = torch.empty(1, dtype=torch.int64, device="meta")
-        elif (tensor := getattr(args, arg.name)) is not None:
+        elif isinstance(tensor := getattr(args, arg.name), Tensor):
             changes[arg.name] = with_rank(tensor, arg.ndim)
     return args._replace(**changes)
 
@@ -96,6 +107,14 @@ def _options_in_use(spec: OpSpec[Any], named: Mapping[str, Any], args: Any) -> f
     return frozenset(flags.union(name for name, holds in spec.traits.items() if holds(args)))
 
 
+def _check_gradients(call: Call) -> None:
+    for name in call.gradients:
+        if name in call.spec.names("factor") or is_quantized(call.named[name]):
+            fix = "Pass it with `.detach()`, or call under `torch.no_grad()`."
+            expected = "none, since quantised tensors and their scales have no gradient"
+            raise checks.wrong(name, "requires a gradient", expected, fix)
+
+
 def describe_call(call: Call, deterministic: bool = False, device: Device | None = None) -> Problem:
     """Validate the call. `device` stands in for that of the tensors."""
     spec, named = call.spec, bind(call.spec, (), call.named)
@@ -103,6 +122,7 @@ def describe_call(call: Call, deterministic: bool = False, device: Device | None
         with torch.inference_mode(False):  # The problem's tensors outlive the caller's mode.
             args = _normalized(spec, named)
         options = _options_in_use(spec, named, args)
+        _check_gradients(call)
     except InvalidInputError as error:
         raise InvalidInputError(f"{spec.name}: {error}") from None
     return Problem(

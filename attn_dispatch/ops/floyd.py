@@ -1,6 +1,7 @@
 """Pivotal attention: the pair (i, k) attends over pivots j."""
 
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from attn_dispatch import dropout
 from attn_dispatch._contract import checks
 from attn_dispatch._contract.spec import OpSpec, TensorArg
-from attn_dispatch.ops._formula import softmax
+from attn_dispatch.ops._formula import capped, softmax
 
 
 class FloydArgs(NamedTuple):
@@ -26,11 +27,21 @@ class FloydArgs(NamedTuple):
     softcap: float | None
     dropout_p: float
     scale: float
+    lengths: Tensor | None = None
+    """int32 or int64 `[B]`, of any stride. An i, j or k at or past it is padding. Its values are
+    not checked: a kernel clamps them to each axis."""
 
     @property
     def score_shape(self) -> tuple[int, ...]:
         """`[B,H,I,K,J]`."""
         return (*self.q.shape[:4], self.k_ij.shape[3])
+
+    def padding(self, rows: int, columns: int) -> Tensor:
+        """Which pairs of a tensor `[B,H,rows,columns,...]` are padding: `[B,1,rows,columns,1]`."""
+        assert self.lengths is not None
+        first, second = (torch.arange(n, device=self.lengths.device) for n in (rows, columns))
+        later = torch.maximum(first[:, None], second)
+        return later[..., None] >= self.lengths.view(-1, 1, 1, 1, 1)
 
 
 def normalize(
@@ -42,6 +53,7 @@ def normalize(
     *,
     mask: Tensor | None = None,
     bias: Tensor | None = None,
+    lengths: Tensor | None = None,
     softcap: float | None = None,
     dropout_p: float = 0.0,
     scale: float | None = None,
@@ -62,23 +74,35 @@ def normalize(
         if term is not None and not checks.broadcasts(term.shape, scores):
             expected = f"one that broadcasts to [B,H,I,K,J] = {scores}"
             raise checks.wrong_shape(name, term, expected, "The pivot axis J comes last.")
-    if softcap is not None and (softcap := checks.number("softcap", softcap)) <= 0:
-        raise checks.wrong("softcap", f"is {softcap}", "a positive number", "None turns it off.")
+    if lengths is not None:
+        checks.expect_shape("lengths", lengths, "[B]", (batch,), "Give one node count per graph.")
+    softcap = checks.resolve_softcap(softcap)
     if not 0 <= (dropout_p := checks.number("dropout_p", dropout_p)) < 1:
         raise checks.wrong("dropout_p", f"is {dropout_p}", "at least 0 and less than 1")
     scale = checks.resolve_scale(scale, q)
-    return FloydArgs(q, k_ij, v_ij, k_jk, v_jk, mask, bias, None, softcap, dropout_p, scale)
+    tensors = q, k_ij, v_ij, k_jk, v_jk, mask, bias
+    return FloydArgs(*tensors, None, softcap, dropout_p, scale, lengths)
+
+
+def check_values(args: FloydArgs, names: Collection[str]) -> None:
+    assert args.lengths is not None
+    checks.check_range("lengths", args.lengths, max(args.score_shape[2:]), "the number of nodes")
+
+
+def _cleared(args: FloydArgs, pairs: Tensor) -> Tensor:
+    """With 0 in the padding, which may hold NaN, as its gradient may."""
+    return pairs if args.lengths is None else pairs.masked_fill(args.padding(*pairs.shape[2:4]), 0)
 
 
 def scores(args: FloydArgs) -> Tensor:
-    s = args.scale * (
-        torch.einsum("bhikd,bhijd->bhikj", args.q, args.k_ij)
-        + torch.einsum("bhikd,bhjkd->bhikj", args.q, args.k_jk)
-    )
-    if args.softcap is not None:
-        s = args.softcap * torch.tanh(s / args.softcap)
+    q, k_ij, k_jk = (_cleared(args, pairs) for pairs in (args.q, args.k_ij, args.k_jk))
+    s = torch.einsum("bhikd,bhijd->bhikj", q, k_ij) + torch.einsum("bhikd,bhjkd->bhikj", q, k_jk)
+    s = capped(args.scale * s, args.softcap)
     if args.bias is not None:
         s = s + args.bias.to(s.dtype)
+    if args.lengths is not None:
+        rows, columns, pivots = args.score_shape[2:]
+        s = s.masked_fill(args.padding(rows, columns) | args.padding(1, pivots).mT, -math.inf)
     return s if args.mask is None else s.masked_fill(~args.mask, -math.inf)
 
 
@@ -87,20 +111,41 @@ def dense(args: FloydArgs) -> tuple[Tensor, Tensor]:
     if args.seed is not None:
         keep = dropout.keep_mask(args.seed, args.dropout_p, [range(n) for n in weights.shape])
         weights = weights * keep / (1 - args.dropout_p)
-    along_i = torch.einsum("bhikj,bhijd->bhikd", weights, args.v_ij)
-    along_k = torch.einsum("bhikj,bhjkd->bhikd", weights, args.v_jk)
-    return along_i + along_k, lse
+    along_i = torch.einsum("bhikj,bhijd->bhikd", weights, _cleared(args, args.v_ij))
+    along_k = torch.einsum("bhikj,bhjkd->bhikd", weights, _cleared(args, args.v_jk))
+    return _cleared(args, along_i + along_k), lse
 
 
 def visible(args: FloydArgs, rows: Tensor) -> Tensor:
     """`rows` number the pairs (i, k) in row-major order."""
     mask = args.q.new_ones((), dtype=torch.bool) if args.mask is None else args.mask
     columns = args.q.shape[3]
-    return mask.expand(args.score_shape)[:, :, rows // columns, rows % columns]
+    seen = mask.expand(args.score_shape)[:, :, rows // columns, rows % columns]
+    if args.lengths is None:
+        return seen
+    pivots = torch.arange(args.k_ij.shape[3], device=rows.device)
+    latest = torch.maximum(torch.maximum(rows // columns, rows % columns)[:, None], pivots)
+    return seen & (latest < args.lengths.view(-1, 1, 1, 1))
 
 
 def row_max(args: FloydArgs) -> Tensor:
     return torch.nn.functional.pad(scores(args), (0, 1), value=-math.inf).amax(-1)
+
+
+def _graph_sizes(args: FloydArgs) -> list[tuple[int, ...]]:
+    """Each graph's I, K and J without its padding."""
+    batch, _, *axes = args.score_shape
+    lengths = [max(axes)] * batch if args.lengths is None else args.lengths.tolist()
+    return [tuple(min(max(length, 0), size) for size in axes) for length in lengths]
+
+
+def flops(args: FloydArgs) -> int:
+    return 8 * args.q.shape[1] * args.q.shape[4] * sum(map(math.prod, _graph_sizes(args)))
+
+
+def moved_bytes(args: FloydArgs) -> int:
+    pairs = sum(i * k + 2 * j * (i + k) for i, k, j in _graph_sizes(args))
+    return args.q.element_size() * (args.q.numel() + args.q.shape[1] * args.q.shape[4] * pairs)
 
 
 SPEC = OpSpec(
@@ -110,11 +155,13 @@ SPEC = OpSpec(
         TensorArg("mask", "mask", 5),
         TensorArg("bias", "bias", 5),
         TensorArg("seed", "seed"),
+        TensorArg("lengths", "index"),
     ),
     normalize=normalize,
+    check_values=check_values,
     dense=dense,
     visible=visible,
     row_max=row_max,
-    flops=lambda args: 8 * math.prod(args.score_shape) * args.q.shape[-1],
-    bytes=lambda args: args.q.element_size() * sum(t.numel() for t in (args.q, *args[:5])),
+    flops=flops,
+    bytes=moved_bytes,
 )

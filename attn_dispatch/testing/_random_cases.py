@@ -20,7 +20,10 @@ Call = dict[str, Any]
 
 # Few pairs, so that cases share compiled kernels.
 _FORMATS = [(torch.float16, 64), (torch.bfloat16, 128)] * 2 + [(torch.float32, 48)]
-_VIDEO_FORMATS = [*_FORMATS, *[(torch.bfloat16, 64), (torch.float16, 128)] * 2]
+_MORE_FORMATS = {
+    "sliding_tile": [(torch.bfloat16, 64), (torch.float16, 128)] * 2,
+    "floyd": [(torch.bfloat16, 32)] * 2,
+}
 
 _MODEL_TILES = ((4, 4, 4), (1, 8, 8), (2, 8, 8), (3, 8, 8), (4, 8, 8), (6, 8, 8), (3, 5, 5))
 # The dense formula in fp64, and Triton's interpreter, must stay quick.
@@ -29,7 +32,8 @@ _MOST_TILES = 48
 
 
 def _with_gaps(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.cat([tensor, torch.full_like(tensor, math.nan)], -1)[..., : tensor.shape[-1]]
+    wide = torch.cat([tensor.float(), torch.full_like(tensor.float(), math.nan)], -1)
+    return wide.to(tensor.dtype)[..., : tensor.shape[-1]]
 
 
 _LAYOUTS = (torch.clone, heads_inside, _with_gaps) * 2 + (offset_by_one, channels_outside)
@@ -51,7 +55,16 @@ def _floyd(rng: Random, make: Maker, head_size: int, std: float) -> Call:
     sizes = [_near_edge(rng, most) for most in (129, 65, 17)]
     rng.shuffle(sizes)
     shape = (rng.randint(1, 2), rng.randint(1, 2), *sizes)
-    call = floyd.operands(make, shape[0], shape[1], shape[2], shape[3], shape[4], head_size, std)
+    if rng.random() < 0.5:
+        call = floyd.operands(
+            make, shape[0], shape[1], shape[2], shape[3], shape[4], head_size, std
+        )
+    else:  # A small graph, as FloydNet makes it. A CPU's share of the suite stays quick.
+        nodes = _near_edge(rng, 64 if make.device.type != "cpu" else 20)
+        shape = (rng.randint(1, 3), shape[1], nodes, nodes, nodes)
+        call = floyd.projected(make, shape[0], shape[1], nodes, head_size, std)
+    most = max(shape[2:])
+    lengths = make.ints([rng.choice((0, most, *[_near_edge(rng, most)] * 4)) for _ in call["q"]])
 
     def broadcast() -> list[int]:
         return [rng.choice((1, size)) for size in shape][rng.choice((0, 0, 2, 4)) :]
@@ -62,10 +75,13 @@ def _floyd(rng: Random, make: Maker, head_size: int, std: float) -> Call:
         "softcap": rng.choice((2.0, 30.0)),
         "dropout_p": rng.choice((0.15, 0.5)),
     }
+    if len(set(shape[2:])) == 1 and rng.random() < 0.6:
+        options["mask"] = floyd.padding_mask(lengths.flip(0).clamp(min=1), most)
     chosen = rng.choice(
-        [(), ("mask",), ("mask",), ("bias",), ("mask", "dropout_p"), tuple(options)]
+        [(), ("mask",), ("bias",), ("bias",), ("mask", "dropout_p"), tuple(options)]
     )
-    return call | {name: options[name] for name in chosen}
+    call |= {name: options[name] for name in chosen}
+    return floyd.with_lengths(call, lengths) if rng.random() < 0.6 else call
 
 
 def _block_sparse(rng: Random, make: Maker, head_size: int, std: float) -> Call:
@@ -133,6 +149,19 @@ def _sliding_chunk_2d(rng: Random, make: Maker, head_size: int, std: float) -> C
     )
 
 
+# Few combinations, for the same reason as `_FORMATS`. Each pair of options meets in the last.
+_DECODERS = (
+    (),
+    ("window", "softcap"),
+    ("window", "sinks"),
+    ("bias",),
+    ("fp8",),
+    ("value_size",),
+    ("window", "softcap", "bias", "sinks"),
+    ("window", "softcap", "bias", "sinks", "fp8", "value_size"),
+)
+
+
 def _split_k(rng: Random, make: Maker, head_size: int, std: float) -> Call:
     page_size = rng.choice((0, 0, 16, 128))
     capacity = -(-_near_edge(rng, 1500) // (page_size or 1)) * (page_size or 1)
@@ -142,9 +171,28 @@ def _split_k(rng: Random, make: Maker, head_size: int, std: float) -> Call:
     ]
     starts = rng.choice((None, [rng.randint(0, length) for length in lens]))
     options: Call = {"queries": rng.choice((1, 1, 2, 5, 16)), "head_size": head_size, "std": std}
+    chosen = rng.choice(_DECODERS)
+    if "window" in chosen:
+        options["window"] = _near_edge(rng, capacity + 1)
+    if "value_size" in chosen:
+        options["value_size"] = {48: 80, 64: 32, 128: 64}[head_size]
     call = split_k.cache(make, capacity, lens, starts, **options, **_heads(rng))
-    call |= {"causal": rng.random() < 0.7, "num_splits": rng.choice((None, None, 1, 7))}
-    return split_k.paged(make, call, page_size) if page_size else call
+    call["causal"] = "window" in chosen or rng.random() < 0.7
+    call["num_splits"] = rng.choice((None, None, 1, 7))
+    shape = (*call["q"].shape[:3], capacity)
+    if "softcap" in chosen:
+        call["softcap"] = rng.choice((2.0, 50.0))
+    if "sinks" in chosen:
+        call["sinks"] = make.randn(shape[1], std=rng.choice((1, 8)))
+    if "bias" in chosen:
+        sizes = [rng.choice((1, size, size)) for size in shape][rng.choice((0, 0, 1, 3)) :]
+        call = split_k.biased(make, call, *sizes, holes=rng.choice((0, 0.3)))
+    call = split_k.paged(make, call, page_size) if page_size else call
+    if "fp8" not in chosen:
+        return call
+    per_head = [make.randn(call["k"].shape[1]).float().exp() / 16 for _ in "kv"]
+    scales = rng.choice((per_head, per_head, [s[0] for s in per_head], (0.07, 3.0), (None, None)))
+    return split_k.quantized(call, *scales)
 
 
 _BUILDERS: dict[str, Callable[[Random, Maker, int, float], Call]] = {
@@ -157,7 +205,7 @@ _BUILDERS: dict[str, Callable[[Random, Maker, int, float], Call]] = {
 
 
 def random_case(op: str, seed: int) -> Case:
-    formats = _VIDEO_FORMATS if op == "sliding_tile" else _FORMATS
+    formats = _FORMATS + _MORE_FORMATS.get(op, [])
     dtype, head_size = formats[seed % len(formats)]
 
     def build(make: Maker) -> Call:
@@ -175,6 +223,7 @@ def random_case(op: str, seed: int) -> Case:
         grad_out=rng.choice(_LAYOUTS),
         lse_gradient=rng.random() < 0.3,
         frozen=rng.choice(((), ("bias", *sliding_chunk_2d.BIASES))),
+        padded_queries=floyd.padded_pairs if op == "floyd" else None,
     )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attn_dispatch import dropout
 from attn_dispatch._contract.case import Case, Maker
-from attn_dispatch._contract.tensors import accumulation_dtype
+from attn_dispatch._contract.tensors import accumulation_dtype, is_quantized
 from attn_dispatch._runtime import binding, dispatch, torch_private
 from attn_dispatch._runtime.arguments import kernel_args
 from attn_dispatch._select import registry
@@ -83,7 +83,9 @@ class Trial:
         self.wanted = [
             name
             for name in (self.spec.names("value", "bias") if train else ())
-            if self.call.get(name) is not None and name not in case.frozen
+            if self.call.get(name) is not None
+            and name not in case.frozen
+            and not is_quantized(self.call[name])
         ]
         for name in self.wanted:
             self.call[name] = self.call[name].detach().requires_grad_()
@@ -91,11 +93,16 @@ class Trial:
         if train:
             self.call.pop("return_stats", None)
             shape = self.spec.result_shape(self.call)
+            padded = case.padded_queries(self.call) if case.padded_queries else None
             grad_out = make.randn(*shape)
+            if padded is not None:
+                grad_out.masked_fill_(padded[..., None], math.nan)
             self.upstream = [case.grad_out(grad_out) if case.grad_out else grad_out]
             if case.lse_gradient:
                 self.call["return_lse"] = True
                 self.upstream.append(make.randn(*shape[:-1]).to(accumulation_dtype(make.dtype)))
+                if padded is not None:
+                    self.upstream[1].masked_fill_(padded, math.nan)
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in self.call.items() if isinstance(value, Tensor)}
@@ -138,7 +145,8 @@ class Trial:
         call = dict(self.call)
         for name, tensor in self.tensors().items():
             moved = tensor.detach().to(device)
-            call[name] = moved.double() if exact and moved.is_floating_point() else moved
+            widens = exact and moved.is_floating_point() and not is_quantized(moved)
+            call[name] = moved.double() if widens else moved
             call[name].requires_grad_(name in self.wanted)
         self._seed_dropout()
         seed = dropout.draw_seed(self.make.device).to(device) if call.get("dropout_p") else None

@@ -7,14 +7,22 @@ from attn_dispatch_reference import precision
 
 # op: (module, options)
 _OPS = {
-    "floyd": ("floyd", {"mask", "bias", "softcap", "dropout_p", "return_stats", "grad:bias"}),
+    "floyd": (
+        "floyd",
+        {"mask", "bias", "lengths", "softcap", "dropout_p", "return_stats", "grad:bias"},
+    ),
     "block_sparse": ("tiled", {"kv_block_sizes", "block_size"}),
     "sliding_tile": ("tiled", {"text_len", "text_first"}),
     "sliding_chunk_2d": (
         "tiled",
         {"mode", "num_global", "rel_bias", "global_bias", "grad:rel_bias", "grad:global_bias"},
     ),
-    "split_k": ("split_k", {"kv_lens", "kv_starts", "page_table", "causal", "num_splits"}),
+    "split_k": (
+        "split_k",
+        {"kv_lens", "kv_starts", "page_table", "causal", "num_splits", "window", "softcap"}
+        | {"bias", "sinks", "grad:bias", "grad:sinks"}
+        | {"fp8_cache", "k_scale", "v_scale", "value_head_size"},
+    ),
 }
 _DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
 

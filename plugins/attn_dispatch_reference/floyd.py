@@ -53,9 +53,30 @@ class _Block:
 
     def __init__(self, args: FloydArgs, block: _Slices, dtype: torch.dtype) -> None:
         self.args, self.block = args, block
-        self.q = args.q[block].to(dtype) * args.scale
-        self.k_ij, self.v_ij = (self.ij(t).to(dtype) for t in (args.k_ij, args.v_ij))
-        self.k_jk, self.v_jk = (self.jk(t).to(dtype) for t in (args.k_jk, args.v_jk))
+        self.padding = self._padding()
+        self.q = self.cleared(args.q[block], "ik").to(dtype) * args.scale
+        self.k_ij, self.v_ij = (self.cleared(self.ij(t), "ij").to(dtype) for t in args[1:3])
+        self.k_jk, self.v_jk = (self.cleared(self.jk(t), "kj").to(dtype) for t in args[3:5])
+
+    def _padding(self) -> dict[str, Tensor]:
+        """By pair of axes, as `[B,1,first,second]`. Empty if the block is known to have none."""
+        if self.args.lengths is None:
+            return {}
+        lengths = self.args.lengths[self.block[0]].view(-1, 1, 1)
+        spans = (*self.block[2:], slice(0, self.args.k_ij.shape[3]))
+        if lengths.is_cpu and int(lengths.min()) >= max(span.stop for span in spans):
+            return {}
+        past = {
+            axis: torch.arange(span.start, span.stop, device=lengths.device) >= lengths
+            for axis, span in zip("ikj", spans, strict=True)
+        }
+        return {a + b: past[a][..., None] | past[b][:, :, None] for a, b in ("ik", "ij", "kj")}
+
+    def cleared(self, pairs: Tensor, axes: str) -> Tensor:
+        """With 0 in the padding, which may hold NaN."""
+        if not self.padding:
+            return pairs
+        return pairs.masked_fill(self.padding[axes][(..., *[None] * (pairs.ndim - 4))], 0)
 
     def ij(self, tensor: Tensor) -> Tensor:
         return tensor[self.block[:3]]
@@ -74,6 +95,9 @@ class _Block:
             scores += _broadcast_part(args.bias, self.block).to(scores.dtype)
         if args.mask is not None:
             scores.masked_fill_(~_broadcast_part(args.mask, self.block), -math.inf)
+        if self.padding:
+            hidden = self.padding["ik"][..., None] | self.padding["ij"][:, :, :, None]
+            scores.masked_fill_(hidden, -math.inf)
         return scores
 
     def term_sizes(self, weights: Tensor) -> Tensor:
@@ -127,11 +151,12 @@ def backward(
         first_rows, first_columns = (axis.start == 0 for axis in block[2:])
         part = _Block(args, block, dtype)
         weights = kept = part.scores()
+        grad_lse = None if upstream.lse is None else part.cleared(upstream.lse[block], "ik")
         rows = RowGradients(
             *peak_and_total_(weights),
             functools.partial(part.term_sizes, weights),
             (result.out[block], result.lse[block]),
-            (upstream.out[block], None if upstream.lse is None else upstream.lse[block]),
+            (part.cleared(upstream.out[block], "ik"), grad_lse),
         )
         grad_out = rows.grad_out.contiguous()
         grad_weights = _both_terms(grad_out, part.v_ij.mT, part.v_jk.mT)

@@ -16,6 +16,9 @@ def _factors(args: Any) -> dict[str, float]:
     factors = {"scale": abs(args.scale)}
     if softcap := getattr(args, "softcap", None):
         factors["softcap"] = max(softcap, 1 / softcap)
+    for name in ("k_scale", "v_scale"):
+        if isinstance(scale := getattr(args, name, None), float):
+            factors[name] = abs(scale)
     return factors
 
 

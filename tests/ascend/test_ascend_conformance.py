@@ -8,11 +8,11 @@ from attn_dispatch.testing import cells, run_cell
 
 # Any other refusal, such as one for the cost of padding, would leave cases silently unchecked.
 REFUSALS = {
-    "floyd": r"not torch.float(32|64)|`(bias|softcap|dropout_p)`|mask that varies over [HK]",
+    "floyd": r"not torch.float(32|64)|`(bias|softcap|dropout_p|lengths)`|varies over [HK]",
     "block_sparse": r"not torch.float64",
     "sliding_tile": r"not torch.float64",
     "sliding_chunk_2d": r"not torch.float64|`(rel|global)_bias`",
-    "split_k": r"not torch.float(32|64)",
+    "split_k": r"not torch.float(32|64)|`(window|softcap|bias|sinks|fp8_cache|value_head_size)`",
 }
 SHARED = "plain heads_inside misaligned large_logits negative_scale zero_scale head_size_20"
 MUST_RUN = {

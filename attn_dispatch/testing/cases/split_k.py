@@ -22,17 +22,43 @@ def cache(
     queries: int = 1,
     head_size: int = 64,
     std: float = 1.0,
+    value_size: int | None = None,
+    window: int | None = None,
 ) -> dict[str, Any]:
     call = make.qkv(
         len(lens), heads, queries, head_size, kv_heads=kv_heads, kv_length=capacity, std=std
     )
+    if value_size is not None:
+        call["v"] = make.randn(*call["k"].shape[:3], value_size)
     keys = torch.arange(capacity, device=make.device)
     call["kv_lens"] = make.ints(lens)
     padding = keys >= call["kv_lens"][:, None]
     if starts is not None:
         call["kv_starts"] = make.ints(starts, torch.int64)
         padding |= keys < call["kv_starts"][:, None]
+    if window is not None:
+        call["window"] = window
+        padding |= keys <= call["kv_lens"].long()[:, None] - queries - window
     return pad_with_nan(call, padding)
+
+
+def biased(make: Maker, call: dict[str, Any], *shape: int, holes: float = 0.0) -> dict[str, Any]:
+    """With a bias that has NaN where only padding uses it, and `-inf` in a share of `holes`."""
+    bias = make.randn(*shape).masked_fill_(make.chance(*shape, p=holes), -math.inf)
+    padding = call["k"][:, :1, None, :, 0].isnan()
+    whole = bias[(None,) * (4 - bias.ndim)]
+    whole.masked_fill_(padding.all([n for n in (0, 3) if whole.shape[n] == 1], True), math.nan)
+    return call | {"bias": bias}
+
+
+def quantized(call: dict[str, Any], k_scale: Any = None, v_scale: Any = None) -> dict[str, Any]:
+    """About the same cache in fp8, with NaN bytes in its padding."""
+    call = call | {"k_scale": k_scale, "v_scale": v_scale}
+    for name in "kv":
+        scale = call[f"{name}_scale"]
+        divisor = scale.view(-1, 1, 1) if isinstance(scale, torch.Tensor) else scale or 1
+        call[name] = (call[name].float() / divisor).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return call
 
 
 def paged(make: Maker, call: dict[str, Any], page_size: int) -> dict[str, Any]:
@@ -44,7 +70,11 @@ def paged(make: Maker, call: dict[str, Any], page_size: int) -> dict[str, Any]:
         call[name] = torch.full_like(pages, math.nan).index_copy_(0, table, pages)
     first = torch.arange(0, capacity, page_size, device=make.device)
     rubbish = torch.where(first // page_size % 2 == 0, -1, 2**30)
-    table = torch.where(first < call["kv_lens"][:, None], table.view(batch, -1), rubbish)
+    used = first < call["kv_lens"][:, None]
+    if "window" in call:
+        before = call["kv_lens"].long()[:, None] - call["q"].shape[2] - call["window"]
+        used &= first + page_size - 1 > before
+    table = torch.where(used, table.view(batch, -1), rubbish)
     return call | {"page_table": table.int()}
 
 
@@ -71,6 +101,12 @@ _ALONE: dict[str, Callable[[Maker], dict[str, Any]]] = {
     "starts_alone": lambda m: {"kv_starts": m.ints([70, 0])},
     "splits_alone": lambda m: {"num_splits": 2},
     "pages_alone": lambda m: {"page_table": m.ints([[1, 0], [1, 1]])},
+    "window_alone": lambda m: {"window": 37},
+    "softcap_alone": lambda m: {"softcap": 1.5},
+    "bias_alone": lambda m: {"bias": m.randn(2, 4, 3, 128)},
+    "sinks_alone": lambda m: {"sinks": m.randn(4, std=4.0)},
+    "fp8_alone": lambda m: {n: m.randn(2, 2, 128, 64).to(torch.float8_e4m3fn) for n in "kv"},
+    "value_size_alone": lambda m: {"v": m.randn(2, 2, 128, 32)},
 }
 
 
