@@ -16,9 +16,18 @@ from torch import Tensor
 from attn_dispatch.ops import block_sparse, sliding_chunk_2d, sliding_tile
 from attn_dispatch.ops.block_sparse import BlockSparseArgs
 from attn_dispatch.ops.sliding_chunk_2d import SlidingChunk2dArgs, bias_index, bias_table, crop_bias
-from attn_dispatch.ops.sliding_tile import SlidingTileArgs
+from attn_dispatch.ops.sliding_tile import SlidingTileArgs, window_start
 
-__all__ = ["Step", "TiledArgs", "bias_index", "bias_table", "crop_bias", "steps"]
+__all__ = [
+    "Step",
+    "TiledArgs",
+    "bias_index",
+    "bias_table",
+    "crop_bias",
+    "steps",
+    "visible",
+    "window_start",
+]
 
 TiledArgs = BlockSparseArgs | SlidingTileArgs | SlidingChunk2dArgs
 
@@ -78,6 +87,15 @@ class _Group(NamedTuple):
     """The `[n,key_count]` key tokens for `[n]` batches, heads and tiles."""
     scanned: int = 0
     """How many elements `keys` gathers for each tile, in order to find them."""
+
+
+def visible(args: TiledArgs, rows: Tensor) -> Tensor:
+    """Which keys the queries numbered `rows` see: `[B or 1, H or 1, rows, keys]`."""
+    if isinstance(args, BlockSparseArgs):
+        return block_sparse.visible(args, rows)
+    if isinstance(args, SlidingTileArgs):
+        return sliding_tile.visible(args, rows)
+    return sliding_chunk_2d.visible(args, rows)
 
 
 def steps(args: TiledArgs, max_scores: int) -> Iterator[Step]:
@@ -184,7 +202,7 @@ def _sliding_tile(args: SlidingTileArgs) -> Iterator[_Group]:
         axes = []
         for axis, extent in enumerate(extents(window)):
             count = args.tile_counts[axis]
-            first = sliding_tile.window_start(positions[axis][tile], window[axis], count)
+            first = window_start(positions[axis][tile], window[axis], count)
             places = _span(first * args.tile[axis], extent, args.canvas[axis])
             axes.append(_video_offsets(args, axis, places))
         return _box(axes) + args.video_start

@@ -15,9 +15,10 @@ LAYERS = [
     {"_select"},
     {"_runtime"},
     {"testing", "bench", "distributed", "plugin", ""},
+    {"patterns"},
     {"cli", "__main__", "compat"},
 ]
-PUBLIC = {"attn_dispatch", "attn_dispatch.plugin"}
+PUBLIC = {"attn_dispatch", "attn_dispatch.plugin", "attn_dispatch.patterns"}
 
 
 def module_name(path, base):
@@ -60,7 +61,7 @@ def package(module):
 
 
 CORE = [module for module in SOURCES if package(module) == "attn_dispatch"]
-OUTSIDERS = [m for m in SOURCES if m not in CORE or part(m) == "compat"]
+OUTSIDERS = [m for m in SOURCES if m not in CORE or part(m) in ("compat", "patterns")]
 
 
 def test_no_import_points_up():
@@ -76,7 +77,7 @@ def test_there_is_no_import_circle():
 
 @pytest.mark.parametrize("module", OUTSIDERS)
 def test_plugins_and_compat_use_the_public_api_alone(module):
-    own = "attn_dispatch.compat" if module in CORE else package(module)
+    own = f"attn_dispatch.{part(module)}" if module in CORE else package(module)
     for target, name in imports(module):
         if not f"{target}.".startswith(f"{own}."):
             assert target in PUBLIC

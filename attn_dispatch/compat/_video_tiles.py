@@ -20,6 +20,14 @@ class Tables(NamedTuple):
     """Where each token goes among the padded tiles."""
 
 
+def check_video(canvas: Sequence[int], tile: Sequence[int]) -> None:
+    for name, sizes in (("canvas", canvas), ("tile", tile)):
+        if len(sizes) != 3 or not all(isinstance(size, int) and size > 0 for size in sizes):
+            raise ad.InvalidInputError(f"`{name}` is {sizes}; expected 3 positive integers.")
+    if math.prod(canvas) > MOST_TOKENS:
+        raise ad.InvalidInputError(f"`canvas` is {canvas}; expected at most {MOST_TOKENS} tokens.")
+
+
 def build_tables(canvas: Sequence[int], tile: Sequence[int], device: torch.device) -> Tables:
     # Built axis by axis, each token's tile, its place in that tile, and each tile's size.
     number = place = torch.zeros((), dtype=torch.int64, device=device)
@@ -36,7 +44,7 @@ def build_tables(canvas: Sequence[int], tile: Sequence[int], device: torch.devic
     return Tables(volume.int(), inverse.argsort(), inverse, slots)
 
 
-def _holds_data(new: Tensor) -> bool:
+def holds_data(new: Tensor) -> bool:
     """Whether a tensor made now is of use once the present mode, trace or capture is over."""
     if torch.compiler.is_compiling() or type(new) is not Tensor or new.is_meta:
         return False
@@ -66,18 +74,12 @@ class VideoTiles:
         tile: Sequence[int] = (4, 4, 4),
         device: torch.device | str | None = None,
     ) -> None:
-        for name, sizes in (("canvas", canvas), ("tile", tile)):
-            if len(sizes) != 3 or not all(isinstance(size, int) and size > 0 for size in sizes):
-                raise ad.InvalidInputError(f"`{name}` is {sizes}; expected 3 positive integers.")
-        if math.prod(canvas) > MOST_TOKENS:
-            raise ad.InvalidInputError(
-                f"`canvas` is {canvas}; expected at most {MOST_TOKENS} tokens."
-            )
+        check_video(canvas, tile)
         self.canvas, self.tile = tuple(canvas), tuple(tile)
         self._kept: dict[str, Tables] = {}
         probe = torch.empty(0, device=device)
         self._device = device if probe.is_meta else probe.device
-        if _holds_data(probe):
+        if holds_data(probe):
             self._tables(self._device)
 
     def __getattr__(self, name: str) -> Any:
@@ -101,7 +103,7 @@ class VideoTiles:
         takes_real = torch.compiler.is_dynamo_compiling() or type(probe) is Tensor
         if takes_real and place in self._kept:
             return self._kept[place]
-        if not _holds_data(probe):
+        if not holds_data(probe):
             return build_tables(self.canvas, self.tile, probe.device)
         with torch.inference_mode(False):  # Autograd refuses to save an inference tensor.
             self._kept[place] = build_tables(self.canvas, self.tile, probe.device)

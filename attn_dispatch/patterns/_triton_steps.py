@@ -1,0 +1,155 @@
+"""The two steps of `top_blocks` as Triton kernels: one read of the tokens, and no sort."""
+
+# mypy: allow-untyped-defs
+
+import contextlib
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+MOST_KEY_BLOCKS = 1 << 14
+"""A row of scores stays in registers."""
+
+_LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
+
+
+@triton.jit(do_not_specialize=["heads", "length", "blocks", "sizes_batch", "sizes_block"])
+def _means_kernel(
+    x,
+    sizes,
+    means,
+    heads,
+    length,
+    blocks,
+    block_size,
+    x_batch,
+    x_head,
+    x_token,
+    x_channel,
+    sizes_batch,
+    sizes_block,
+    HEAD_SIZE: tl.constexpr,
+    SKIPS_NAN: tl.constexpr,
+    TOKENS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+):
+    program = tl.program_id(0).to(tl.int64)
+    head, block, batch = program % heads, program // heads % blocks, program // heads // blocks
+    first = block * block_size
+    count = tl.minimum(length - first, block_size)
+    if sizes is not None:
+        count = tl.minimum(count, tl.load(sizes + batch * sizes_batch + block * sizes_block))
+    channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+    source = x + batch * x_batch + head * x_head + channels.to(tl.int64)[None, :] * x_channel
+
+    sums = tl.zeros((TOKENS, CHANNELS), tl.float32)
+    skipped = tl.zeros((TOKENS, CHANNELS), tl.int32)
+    for start in range(0, count.to(tl.int32), TOKENS):
+        tokens = (start + tl.arange(0, TOKENS))[:, None]
+        present = (tokens < count) & (channels < HEAD_SIZE)[None, :]
+        values = tl.load(source + (first + tokens) * x_token, present, other=0).to(tl.float32)
+        if SKIPS_NAN:
+            skipped += (values != values).to(tl.int32)
+            values = tl.where(values == values, values, 0)
+        sums += values
+    counted = tl.maximum(count - tl.sum(skipped, 0) if SKIPS_NAN else count, 1).to(tl.float32)
+    row = (batch * heads + head) * blocks + block
+    tl.store(means + row * HEAD_SIZE + channels, tl.sum(sums, 0) / counted, channels < HEAD_SIZE)
+
+
+@triton.jit(do_not_specialize=["heads", "rows", "sizes_batch", "sizes_block"])
+def _keep_best_kernel(
+    products,
+    sizes,
+    mask,
+    heads,
+    rows,
+    blocks,
+    mask_head,
+    sizes_batch,
+    sizes_block,
+    scale,
+    goal,
+    BY_WEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    program = tl.program_id(0).to(tl.int64)
+    plane, row = program // rows, program % rows
+    columns = tl.arange(0, WIDTH)
+    valid = columns < blocks
+    scores = tl.load(products + program * blocks + columns, valid, other=0) * scale
+    if sizes is not None:
+        own_sizes = sizes + plane // heads * sizes_batch + columns * sizes_block
+        valid &= tl.load(own_sizes, valid, other=0) > 0
+    scores = tl.where(scores == scores, scores, _LARGEST)
+    scores = tl.minimum(tl.maximum(scores, -_LARGEST), _LARGEST)
+    if BY_WEIGHT:
+        highest = tl.max(tl.where(valid, scores, -_LARGEST))
+        weights = tl.where(valid, tl.exp(scores - highest), 0)
+        goal = tl.maximum(goal * tl.sum(weights), 1)  # The best block weighs 1, and always stays.
+    else:
+        weights = valid.to(tl.float32)
+
+    # Integers in the scores' order. Bit by bit, find the highest that the goal still reaches.
+    bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))
+    ranks = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    last = tl.where(tl.sum(tl.where(ranks >= 0, weights, 0)) >= goal, 0, -0x80000000).to(tl.int32)
+    for bit in range(31):
+        trial = last | (0x40000000 >> bit)
+        last = tl.where(tl.sum(tl.where(ranks >= trial, weights, 0)) >= goal, trial, last)
+
+    above = tl.sum(tl.where(ranks > last, weights, 0))
+    tied = tl.where(ranks == last, weights, 0)
+    kept = (ranks > last) | ((ranks == last) & (above + (tl.cumsum(tied, 0) - tied) < goal))
+    tl.store(mask + plane * mask_head + row * blocks + columns, kept & valid, columns < blocks)
+
+
+def _on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext()
+
+
+def _strides(sizes: Tensor | None) -> tuple[int, ...]:
+    return (0, 0) if sizes is None else sizes.stride()
+
+
+def block_means(
+    x: Tensor, sizes: Tensor | None, block_size: int, dtype: torch.dtype, *, skips_nan: bool
+) -> Tensor:
+    batch, heads, length, head_size = x.shape
+    blocks = triton.cdiv(length, block_size)
+    means = x.new_empty(batch, heads, blocks, head_size, dtype=dtype)
+    channels = min(triton.next_power_of_2(head_size), 128)
+    with _on_device_of(x):
+        _means_kernel[batch * heads * blocks, triton.cdiv(head_size, channels)](
+            *(x, sizes, means, heads, length, blocks, block_size, *x.stride(), *_strides(sizes)),
+            HEAD_SIZE=head_size,
+            SKIPS_NAN=skips_nan,
+            TOKENS=16,
+            CHANNELS=channels,
+            num_warps=2,
+        )
+    return means
+
+
+def keep_best(
+    products: Tensor,
+    scale: float,
+    kv_sizes: Tensor | None,
+    top_k: int | None,
+    top_p: float | None,
+    mask: Tensor,
+) -> None:
+    batch, heads, rows, blocks = products.shape
+    width = max(32, triton.next_power_of_2(blocks))
+    with _on_device_of(products):
+        _keep_best_kernel[(batch * heads * rows,)](
+            *(products, kv_sizes, mask, heads, rows, blocks, mask.stride(1), *_strides(kv_sizes)),
+            scale=float(scale),
+            goal=float(top_k or 0) if top_p is None else top_p,
+            BY_WEIGHT=top_p is not None,
+            WIDTH=width,
+            num_warps=max(1, width // 1024),  # Within one warp, a sum needs no barrier.
+        )
