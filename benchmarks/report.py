@@ -29,7 +29,8 @@ INTRODUCTION = f"""\
 ![Speed over the fastest peer on each workload]({CHART.name})
 
 `auto` is the automatic choice, and a star marks the backend that it takes. `train` is forward plus
-backward, `replay` a forward replayed from a CUDA graph, and `host` the host time of one call.
+backward, `replay` a forward replayed from a CUDA graph, `train-replay` both directions replayed,
+and `host` the host time of one call.
 `dense-cudnn` is unmasked attention on the same tensors, compared by its rate. A bar is `open` when
 a row that it needs is absent."""
 

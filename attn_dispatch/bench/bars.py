@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from attn_dispatch.bench import workloads as wl
 from attn_dispatch.bench.results import AUTO, Results, Row
-from attn_dispatch.bench.workloads import FORWARD, HOST, HOST_GRAD, REPLAY, TRAIN
+from attn_dispatch.bench.workloads import FORWARD, HOST, HOST_GRAD, REPLAY, TRAIN, TRAIN_REPLAY
 
 Measure = Literal["speed", "time", "memory", "added", "rate", "relative rate"]
 """speed: the rival's time over ours. time, memory: ours over the rival's. added: our time less
@@ -20,6 +21,9 @@ NO_OP_MARGIN = 1.3
 # "About ten times" the cost for ten times the tokens. A larger grid has less border, so its
 # useful work alone grows by up to 10.9.
 TENFOLD = 12.0
+# "Time follows the window": beside a cache that holds nothing else.
+WINDOW_MARGIN = 1.15
+SWEEP_SPEED = 1.15
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,27 @@ def _floyd() -> Iterator[Bar]:
         yield Bar("floyd", "tsp200-padded", mode, AUTO, "time", 1.15, baseline="tsp200")
     yield Bar("floyd", "n512", TRAIN, AUTO, "memory", 0.25, ("floydnet",))
     yield Bar("floyd", "n1024", TRAIN, AUTO, "memory", 4.0, baseline="n512")
+
+
+def _floyd_replayed() -> Iterator[Bar]:
+    speeds = {
+        "n24": (2.5, 2.0),
+        "molecules": (2.5, 2.0),
+        "tsp200": (2.2, 1.55),
+        **dict.fromkeys(("tsp200-bias", "n256-fp16", "n256-d128"), (1.15, 1.15)),
+    }
+    modes, rivals = (REPLAY, TRAIN_REPLAY), wl.COMPILED_FLOYDNET
+    for name, limits in speeds.items():
+        for mode, limit in zip(modes, limits, strict=True):
+            yield Bar("floyd", f"{name}-replayed", mode, AUTO, "speed", limit, rivals)
+    for mode in modes:
+        yield Bar("floyd", "n53-lengths-replayed", mode, AUTO, "time", 0.7, baseline="n53-replayed")
+    for sizes in itertools.product(wl.SWEEP_NODES, wl.SWEEP_HEAD_SIZES):
+        yield sweep_bar(wl.sweep_workload(*sizes))
+
+
+def sweep_bar(workload: wl.Workload) -> Bar:
+    return Bar(wl.SWEEP, workload.name, TRAIN_REPLAY, AUTO, "speed", SWEEP_SPEED, workload.peers)
 
 
 def _block_sparse() -> Iterator[Bar]:
@@ -121,6 +146,14 @@ def _split_k() -> Iterator[Bar]:
     yield Bar("split_k", "ragged", REPLAY, AUTO, "speed", 1.3, ("xformers",))
     for name in ("mqa", "long", "batch", "ragged"):
         yield Bar("split_k", f"{name}-paged", REPLAY, AUTO, "time", 1.1, baseline=name)
+    for name, limit in {"batch": 1.75, "ragged": 1.75, "long": 1.4}.items():
+        for twin in (name, f"{name}-paged"):
+            yield Bar("split_k", f"{twin}-fp8", REPLAY, AUTO, "speed", limit, baseline=twin)
+    for option in ("softcap", "sinks"):
+        yield Bar("split_k", f"batch-{option}", REPLAY, AUTO, "time", 1.05, baseline="batch")
+    for name in ("batch", "long"):
+        short = f"{name}-short"
+        yield Bar("split_k", f"{name}-window", REPLAY, AUTO, "time", WINDOW_MARGIN, baseline=short)
 
 
 def _dispatch() -> Iterator[Bar]:
@@ -156,6 +189,7 @@ def _cpu() -> Iterator[Bar]:
 BARS: dict[str, tuple[Bar, ...]] = {
     "cuda": (
         *_floyd(),
+        *_floyd_replayed(),
         *_block_sparse(),
         *_sliding_tile(),
         *_real_video(),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,7 +17,15 @@ from attn_dispatch.bench.peers.base import DeclinedError, Runner
 from attn_dispatch.bench.plan import Job
 from attn_dispatch.bench.results import AUTO, Row, Status
 from attn_dispatch.bench.shapes import Inputs
-from attn_dispatch.bench.workloads import DENSE, HOST, HOST_GRAD, NO_OP, REPLAY, TRAIN
+from attn_dispatch.bench.workloads import (
+    DENSE,
+    HOST,
+    HOST_GRAD,
+    NO_OP,
+    REPLAY,
+    TRAIN_REPLAY,
+    TRAINING,
+)
 
 # A backward counts 2.5 forwards. It reads what the forward read and wrote, and writes as much.
 TRAIN_FLOPS = 3.5
@@ -39,7 +47,7 @@ class _NoOp(torch.autograd.Function):
 def make_inputs(job: Job, mode: str) -> Inputs:
     shape = job.workload.shape
     inputs = shape.inputs(job.device)
-    if mode in (TRAIN, HOST_GRAD):
+    if mode in (*TRAINING, HOST_GRAD):
         inputs |= {name: t.detach().requires_grad_() for name, t in shape.leaves(inputs).items()}
     return inputs
 
@@ -50,7 +58,7 @@ def make_runner(job: Job, mode: str, inputs: Inputs) -> Runner:
     if job.contender == NO_OP:
         return Runner(partial(_NoOp.apply, *shape.leaves(inputs).values()))
     if peer := PEERS.get((op, job.contender)):
-        if mode == TRAIN and peer.no_backward:
+        if mode in TRAINING and peer.no_backward:
             raise DeclinedError(peer.no_backward)
         runner = peer.prepare(shape.spec.normalize(**inputs))
     else:
@@ -60,17 +68,36 @@ def make_runner(job: Job, mode: str, inputs: Inputs) -> Runner:
     return Runner(timing.captured(runner.forward)) if mode == REPLAY else runner
 
 
-def _step(job: Job, mode: str, inputs: Inputs, runner: Runner) -> timing.Step:
-    if mode != TRAIN:
-        return runner.forward
+def _training(job: Job, inputs: Inputs, runner: Runner) -> Callable[[], tuple[Tensor, ...]]:
     leaves = runner.leaves or list(job.workload.shape.leaves(inputs).values())
     upstream = job.workload.shape.upstream(job.device, leaves[0])
 
-    def train() -> object:
+    def train() -> tuple[Tensor, ...]:
         out = runner.forward()
-        return out, torch.autograd.grad(out, leaves, upstream)
+        # An autograd graph that lived on would tie the leaves to this step's stream.
+        return out.detach(), *torch.autograd.grad(out, leaves, upstream)
 
     return train
+
+
+def _step(job: Job, mode: str, inputs: Inputs, runner: Runner) -> timing.Step:
+    if mode not in TRAINING:
+        return runner.forward
+    train = _training(job, inputs, runner)
+    if mode != TRAIN_REPLAY:
+        return train
+    replay = timing.captured(train)
+    if not inputs.get("dropout_p"):
+        verify.check_replay(replay(), train())
+    return replay
+
+
+def _peak_bytes(job: Job, mode: str, inputs: Inputs, runner: Runner) -> int:
+    """Of an eager step: a graph allocates when it is captured, not when it is replayed."""
+    if mode in TRAINING:
+        return timing.peak_bytes(_training(job, inputs, runner), job.device)
+    eager = make_runner(job, "", inputs) if mode == REPLAY else runner
+    return timing.peak_bytes(eager.forward, job.device)
 
 
 def _automatic_choice(op: str, inputs: Inputs) -> str:
@@ -87,7 +114,7 @@ def _checked(job: Job, row: Row, inputs: Inputs) -> tuple[Row, Runner | None]:
             return row, None
     runner = make_runner(job, row.mode, inputs)
     if job.contender != NO_OP:
-        error = verify.check(job.workload.shape, inputs, runner, gradients=row.mode == TRAIN)
+        error = verify.check(job.workload.shape, inputs, runner, gradients=row.mode in TRAINING)
         row = replace(row, error=error)
     return row, runner
 
@@ -97,7 +124,7 @@ def _with_work(job: Job, row: Row, inputs: Inputs) -> Row:
     assert spec.flops and spec.bytes
     args = spec.normalize(**inputs)
     flops, moved = spec.flops(args), spec.bytes(args)
-    if row.mode == TRAIN:
+    if row.mode in TRAINING:
         flops, moved = int(TRAIN_FLOPS * flops), TRAIN_BYTES * moved
     return row if job.contender == NO_OP else replace(row, flops=flops, moved_bytes=moved)
 
@@ -113,10 +140,7 @@ def _measure(job: Job, mode: str, seconds: float | None) -> Iterator[Row]:
         return
     row = _with_work(job, row, inputs)
     if seconds is not None:
-        step = _step(job, mode, inputs, runner)
-        # A graph allocates when it is captured, not when it is replayed.
-        eager = make_runner(job, "", inputs).forward if mode == REPLAY else step
-        peak = timing.peak_bytes(eager, job.device)
+        step, peak = _step(job, mode, inputs, runner), _peak_bytes(job, mode, inputs, runner)
         ms, repeats = timing.median_ms(step, job.device, seconds)
         row = replace(row, ms=ms, repeats=repeats, peak_bytes=peak)
     yield row
@@ -134,7 +158,7 @@ def _entrant(job: Job, mode: str, inputs: Inputs, timed: bool) -> tuple[Row, tim
     if runner is None or not timed:
         return row, None
     row, step = _with_work(job, row, inputs), _step(job, mode, inputs, runner)
-    return row if dense else replace(row, peak_bytes=timing.peak_bytes(step, job.device)), step
+    return row if dense else replace(row, peak_bytes=_peak_bytes(job, mode, inputs, runner)), step
 
 
 def _measure_in_turns(job: Job, mode: str, seconds: float | None) -> Iterator[Row]:

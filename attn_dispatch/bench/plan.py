@@ -97,7 +97,7 @@ def _custom(base: Workload, settings: Sequence[str], device: str) -> Workload:
     peers = [name for (op, name), peer in PEERS.items() if op == base.op and device in peer.devices]
     peers = list(base.peers) if base.in_turns else [name for name in peers if name not in DENSE]
     name = f"{base.name},{','.join(settings)}"
-    return Workload(name, reshaped(base.shape, settings), tuple(peers), base.modes)
+    return Workload(name, reshaped(base.shape, settings), tuple(peers), base.modes, base.turns)
 
 
 def choose_workloads(

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from attn_dispatch._contract.files import replacing
 from attn_dispatch.bench.results import Results, Row
 from attn_dispatch.bench.tables import best_peer, headline_rows, speedup
-from attn_dispatch.bench.workloads import TRAIN
+from attn_dispatch.bench.workloads import SWEEP, TRAINING
 
 
 def _panel(axes: Axes, results: Results, rows: list[Row], places: list[tuple[str, str]]) -> None:
@@ -28,13 +28,15 @@ def _panel(axes: Axes, results: Results, rows: list[Row], places: list[tuple[str
 
 
 def chart(results: Results) -> Figure:
-    rows = headline_rows(results)
+    rows = [row for row in headline_rows(results) if row.op != SWEEP]
     if not rows:
         raise ValueError("nothing to plot: no workload has a time for both us and a peer")
     places = list(dict.fromkeys((row.op, row.workload) for row in rows))
     panels: dict[str, list[Row]] = {}
-    for row in sorted(rows, key=lambda row: row.mode == TRAIN):
-        panels.setdefault("Forward + backward" if row.mode == TRAIN else "Forward", []).append(row)
+    for row in sorted(rows, key=lambda row: row.mode in TRAINING):
+        panels.setdefault("Forward + backward" if row.mode in TRAINING else "Forward", []).append(
+            row
+        )
 
     figure = Figure(figsize=(10.5, 1.2 + 0.21 * len(places)), layout="constrained")
     [columns] = figure.subplots(1, len(panels), sharey=True, squeeze=False)

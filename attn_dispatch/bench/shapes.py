@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from attn_dispatch._contract.errors import InvalidInputError
 from attn_dispatch._contract.spec import OpSpec
+from attn_dispatch._contract.tensors import is_quantized
 from attn_dispatch.ops import block_sparse, floyd, sliding_chunk_2d, sliding_tile, split_k
 
 Inputs = dict[str, Any]
@@ -67,7 +68,8 @@ class Shape(ABC):
 
     def leaves(self, inputs: Inputs) -> Inputs:
         """The differentiable tensors among `inputs`."""
-        return {name: inputs[name] for name in self.spec.names("value", "bias") if name in inputs}
+        given = (name for name in self.spec.names("value", "bias") if name in inputs)
+        return {name: inputs[name] for name in given if not is_quantized(inputs[name])}
 
     def upstream(self, device: str, like: Tensor) -> Tensor:
         """A gradient for the output, whose shape is that of `like`."""
@@ -81,7 +83,8 @@ class Shape(ABC):
 class Floyd(Shape):
     """`n` nodes, of which `rows` (0: all) are on the I axis.
 
-    `padded` gives what a model passes: slices of one projection and a padding mask.
+    `padded` gives what a model passes: slices of one projection and a padding mask. `bias` adds
+    a learned one for each head and pair (i, j). `min_nodes` spreads `lengths` from that to `n`.
     """
 
     spec = floyd.SPEC
@@ -90,6 +93,8 @@ class Floyd(Shape):
     rows: int = 0
     padded: bool = False
     dropout: float = 0.0
+    bias: bool = False
+    min_nodes: int = 0
 
     def _draw(self, draw: Draw) -> Inputs:
         batch, heads, n, size = self.batch, self.heads, self.n, self.head_size
@@ -108,6 +113,13 @@ class Floyd(Shape):
             inputs = {name: draw.normal(batch, heads, length, n, size) for name, length in lengths}
         if self.dropout:
             inputs["dropout_p"] = self.dropout
+        if self.bias:
+            inputs["bias"] = draw.normal(1, heads, rows, 1, n)
+        if self.min_nodes > n:
+            raise InvalidInputError(f"min_nodes is {self.min_nodes}; a graph has at most n = {n}")
+        if self.min_nodes:
+            spread = torch.linspace(self.min_nodes, n, batch, device=draw.device).round().int()
+            inputs["lengths"] = spread[draw.permutation(batch)]
         return inputs
 
 
@@ -233,7 +245,10 @@ class SlidingChunk(Shape):
 
 @dataclass(frozen=True)
 class SplitK(Shape):
-    """`ragged` draws lengths from 1 to `keys`; `page_size` scatters the cache over pages."""
+    """`ragged` draws lengths from 1 to `keys`; `page_size` scatters the cache over pages.
+
+    `fp8` stores it in 8 bits with a scale for each head. `bias` is one for each head and key.
+    """
 
     spec = split_k.SPEC
 
@@ -242,6 +257,12 @@ class SplitK(Shape):
     keys: int = 4096
     ragged: bool = False
     page_size: int = 0
+    value_size: int = 0
+    fp8: bool = False
+    window: int = 0
+    softcap: float = 0.0
+    bias: bool = False
+    sinks: bool = False
 
     def _draw(self, draw: Draw) -> Inputs:
         inputs: Inputs = {"q": draw.normal(self.batch, self.heads, self.queries, self.head_size)}
@@ -252,6 +273,14 @@ class SplitK(Shape):
         if self.page_size:
             slabs, length = self.batch * -(-self.keys // self.page_size), self.page_size
             inputs["page_table"] = draw.permutation(slabs).int().view(self.batch, -1)
-        for name in ("k", "v"):
-            inputs[name] = draw.normal(slabs, self.kv_heads, length, self.head_size)
-        return inputs
+        for name, size in (("k", self.head_size), ("v", self.value_size or self.head_size)):
+            inputs[name] = draw.normal(slabs, self.kv_heads, length, size)
+            if self.fp8:
+                inputs[name] = inputs[name].mul_(64).to(split_k.FP8)
+                inputs[f"{name}_scale"] = (draw.uniform(self.kv_heads) + 0.5) / 64
+        if self.bias:
+            inputs["bias"] = draw.normal(1, self.heads, 1, slabs * length // self.batch)
+        if self.sinks:
+            inputs["sinks"] = draw.normal(self.heads) + math.log(self.keys)
+        options = {"window": self.window, "softcap": self.softcap}
+        return inputs | {name: value for name, value in options.items() if value}

@@ -7,11 +7,13 @@ samples makes every gradient computable from the samples alone, so gradients are
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from attn_dispatch._contract.tensors import is_quantized
 from attn_dispatch.bench.peers.base import Runner
 from attn_dispatch.bench.shapes import Inputs, Shape
 from attn_dispatch.ops import floyd
@@ -38,20 +40,27 @@ def _floyd_sample(args: floyd.FloydArgs, batch: int, head: int) -> tuple[Tensor,
     i, k = (_pick(math.isqrt(SAMPLED_QUERIES), size, args.q.device) for size in args.q.shape[2:4])
     q, k_ij, v_ij, k_jk, v_jk = (tensor[batch, head][None, None] for tensor in args[:5])
     parts = (q[:, :, i][:, :, :, k], k_ij[:, :, i], v_ij[:, :, i], k_jk[..., k, :], v_jk[..., k, :])
-    mask = None if args.mask is None else args.mask[batch, :, i]
-    exact = floyd.dense(floyd.normalize(*(part.double() for part in parts), mask=mask))[0]
-    return (i[:, None] * args.q.shape[3] + k).flatten(), exact.flatten(0, -2)
+    rows = (i[:, None] * args.q.shape[3] + k).flatten()
+    seen = floyd.visible(args, rows)[batch, head].unflatten(0, (len(i), len(k)))
+    bias = None if args.bias is None else args.bias[0, head, i].double()
+    sample = floyd.normalize(*(part.double() for part in parts), mask=seen, bias=bias)
+    return rows, floyd.dense(sample)[0].flatten(0, -2)
 
 
 def _attention_sample(shape: Shape, args: Any, batch: int, head: int) -> tuple[Tensor, Tensor]:
     given = {name: value for name, value in args._asdict().items() if value is not None}
     kv_head = head // (args.q.shape[1] // args.k.shape[1])
     slabs = slice(None) if "page_table" in given else slice(batch, batch + 1)
-    own = {name: given[name][slabs, kv_head, None].double() for name in ("k", "v")}
+    own = {name: given[name][slabs, kv_head, None] for name in ("k", "v")}
+    own = {name: cache if is_quantized(cache) else cache.double() for name, cache in own.items()}
+    for name in given.keys() & {"k_scale", "v_scale"}:
+        own[name] = given[name][kv_head, None]
+    if "bias" in given:
+        own["bias"] = args.bias[:, head, None].double()
     own["q"] = args.q[batch, head][None, None].double()
     for name in given.keys() & {"kv_lens", "page_table"}:
         own[name] = given[name][batch, None]
-    for name in given.keys() & {"rel_bias", "global_bias"}:
+    for name in given.keys() & {"rel_bias", "global_bias", "sinks"}:
         own[name] = given[name][head, None].double()
     if "block_mask" in given:
         own["block_mask"] = args.block_mask[batch, head][None, None]
@@ -73,6 +82,13 @@ def _relative_error(got: Tensor, expected: Tensor) -> float:
     norm = torch.linalg.vector_norm
     error = norm(got - expected, dtype=torch.float32) / norm(expected, dtype=torch.float32)
     return float(error.nan_to_num(math.inf, math.inf))
+
+
+def check_replay(replayed: Sequence[Tensor], eager: Sequence[Tensor]) -> None:
+    """A graph that missed some of its step's work would only look fast."""
+    for got, expected in zip(replayed, eager, strict=True):
+        if (error := _relative_error(got, expected)) > TOLERANCE[got.dtype]:
+            raise WrongResultError(f"a replay differs from the eager step by {error:.3g}")
 
 
 def check(shape: Shape, inputs: Inputs, runner: Runner, *, gradients: bool) -> float:

@@ -20,6 +20,9 @@ TRAIN = "train"
 """Forward plus backward."""
 REPLAY = "replay"
 """The forward, replayed from a CUDA graph."""
+TRAIN_REPLAY = "train-replay"
+"""Forward plus backward, replayed from a CUDA graph."""
+TRAINING = (TRAIN, TRAIN_REPLAY)
 HOST = "host"
 HOST_GRAD = "host-grad"
 """Host time of one forward call, without and with inputs that require gradients."""
@@ -31,6 +34,8 @@ class Workload:
     shape: Shape
     peers: tuple[str, ...] = ()
     modes: tuple[str, ...] = (FORWARD, TRAIN)
+    turns: bool = False
+    """Asks for `in_turns`, which a dense yardstick implies."""
 
     @property
     def op(self) -> str:
@@ -39,10 +44,11 @@ class Workload:
     @property
     def in_turns(self) -> bool:
         """Whether its contenders take turns in one process, so that all meet the same clock."""
-        return any(peer in DENSE for peer in self.peers)
+        return self.turns or any(peer in DENSE for peer in self.peers)
 
     def variant(self, suffix: str, peers: tuple[str, ...] = (), **changes: Any) -> Workload:
-        return Workload(f"{self.name}-{suffix}", replace(self.shape, **changes), peers, self.modes)
+        shape = replace(self.shape, **changes)
+        return replace(self, name=f"{self.name}-{suffix}", shape=shape, peers=peers)
 
 
 # Yardsticks: timed like contenders, but they do not compute the workload's result.
@@ -55,7 +61,8 @@ DENSE = (DENSE_CUDNN, DENSE_CPU)
 """Unmasked attention on the same tensors. It does more work, so rates are compared, not times."""
 YARDSTICKS = (NO_OP, BARE_KERNEL, KERNEL_WITH_OUTPUTS, *DENSE)
 
-FLOYDNET = ("floydnet", "floydnet-compiled")
+COMPILED_FLOYDNET = ("floydnet-compiled",)
+FLOYDNET = ("floydnet", *COMPILED_FLOYDNET)
 VSA = ("fastvideo-sm90", "fastvideo-triton", "flex")
 STA = ("fastvideo-sm90", "flex")
 FLEX_ORDERS = ("flex", "flex-chunked")
@@ -74,6 +81,36 @@ _FLOYD = (
     _TSP200.variant("dropout", (*FLOYDNET, NO_OP), dropout=0.15),
     _TSP200.variant("fp32", (*FLOYDNET, NO_OP), dtype="fp32"),
 )
+
+# Called eagerly, small graphs mostly measure the host.
+_N256, _N53 = Floyd(heads=6, n=256), Floyd(batch=48, heads=4, n=53)
+_FLOYD_REPLAYED = tuple(
+    Workload(f"{name}-replayed", shape, peers, (REPLAY, TRAIN_REPLAY), turns=True)
+    for name, shape, peers in (
+        ("n24", Floyd(batch=256, heads=4, n=24), COMPILED_FLOYDNET),
+        ("molecules", Floyd(batch=48, heads=4, n=40), COMPILED_FLOYDNET),
+        ("tsp200", _TSP200.shape, COMPILED_FLOYDNET),
+        ("tsp200-bias", Floyd(heads=6, n=200, bias=True), COMPILED_FLOYDNET),
+        ("n256-fp16", replace(_N256, dtype="fp16"), COMPILED_FLOYDNET),
+        ("n256-d128", replace(_N256, heads=4, head_size=128), COMPILED_FLOYDNET),
+        ("n53", _N53, ()),
+        ("n53-lengths", replace(_N53, min_nodes=10), ()),
+    )
+)
+
+SWEEP = "floyd_sweep"
+"""The op that the rows of `benchmarks/floyd_sweep.py` are filed under."""
+SWEEP_NODES = (16, 24, 33, 48, 64, 80, 128, 200)
+SWEEP_HEAD_SIZES = (32, 64, 128)
+# About the pairs of nodes in FloydNet's own batches.
+_SWEEP_PAIRS = 2**16
+
+
+def sweep_workload(nodes: int, head_size: int, dtype: str = "bf16") -> Workload:
+    shape = Floyd(max(1, _SWEEP_PAIRS // nodes**2), 4, head_size, dtype, nodes)
+    name = f"n{nodes}-d{head_size}-{dtype}"
+    return Workload(name, shape, COMPILED_FLOYDNET, (TRAIN_REPLAY,), turns=True)
+
 
 _BLOCK_SPARSE = (
     Workload(
@@ -138,6 +175,19 @@ _PADDED_CACHE = (
     Workload("batch", _BATCH, DECODERS, (REPLAY,)),
     Workload("ragged", replace(_BATCH, ragged=True), ("xformers",), (REPLAY,)),
 )
+_CACHES = (*_PADDED_CACHE, *(w.variant("paged", page_size=16) for w in _PADDED_CACHE))
+_LONG, _BATCHED = _PADDED_CACHE[1:3]
+_DECODING_OPTIONS = (
+    *(w.variant("fp8", fp8=True) for w in _CACHES if not w.name.startswith("mqa")),
+    _BATCHED.variant("softcap", softcap=50.0),
+    _BATCHED.variant("sinks", sinks=True),
+    _BATCHED.variant("bias", bias=True),
+    _BATCHED.variant("d192", head_size=192, value_size=128),
+    _BATCHED.variant("window", window=1024),
+    _BATCHED.variant("short", keys=1024),
+    _LONG.variant("window", window=4096),
+    _LONG.variant("short", keys=4096),
+)
 
 # So small that the device never holds the host back.
 _HOST_BOUND = tuple(
@@ -161,13 +211,14 @@ _CPU_CHUNKS = Workload("16k", SlidingChunk(dtype="fp32", grid=(128, 128), window
 WORKLOADS: dict[str, tuple[Workload, ...]] = {
     "cuda": (
         *_FLOYD,
+        *_FLOYD_REPLAYED,
         *_BLOCK_SPARSE,
         *_TILE_ORDER,
         *(workload.variant("raster", order="raster") for workload in _TILE_ORDER),
         *_REAL_VIDEO,
         *_SLIDING_CHUNK,
-        *_PADDED_CACHE,
-        *(workload.variant("paged", page_size=16) for workload in _PADDED_CACHE),
+        *_CACHES,
+        *_DECODING_OPTIONS,
         *_HOST_BOUND,
     ),
     "cpu": (

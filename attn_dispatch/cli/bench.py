@@ -39,7 +39,7 @@ def _command(ops: list[str], options: dict[str, str]) -> str:
     return shlex.join(["attn-dispatch", "bench", *ops, *words])
 
 
-def _blank_results(device: str, command: str) -> Results:
+def blank_results(device: str, command: str) -> Results:
     backends = [backend.name for backend in attn_dispatch.backends()]
     run = Run(command, datetime.date.today().isoformat(), _versions(device), backends)
     if device == "cuda":
@@ -66,7 +66,8 @@ def bench(
         list[str] | None, typer.Option(help="Only these backends and peers; 'auto' is one.")
     ] = None,
     mode: Annotated[
-        list[str] | None, typer.Option(help="Only these: forward, train, replay, host, host-grad.")
+        list[str] | None,
+        typer.Option(help="Only these: forward, train, replay, train-replay, host, host-grad."),
     ] = None,
     shape: Annotated[
         list[str] | None,
@@ -108,7 +109,7 @@ def bench(
     options = {option: ",".join(_listed(values)) for option, values in filters.items()}
     options["--device"] = "cpu" if device == "cpu" else ""
     options["--seconds"] = "" if seconds == SECONDS_PER_ROW else f"{seconds:g}"
-    results = _blank_results(device, _command(_listed(op), options))
+    results = blank_results(device, _command(_listed(op), options))
     workers = min(len(jobs), workers or pool.default_workers(device))
     with progress_bar() as progress:
         task = progress.add_task("starting", total=len(jobs) * (2 if workers > 1 else 1))

@@ -83,6 +83,8 @@ def test_every_bar_names_rows_that_a_full_run_measures(device):
             models = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "models.py"))
             assert models["WORKLOADS"][given.workload].keywords["blocks"] == 8
             continue
+        if given.op == workloads.SWEEP:
+            continue
         workload = known[given.op, given.workload]
         assert given.mode in workload.modes
         assert given.mode in known[given.op, given.baseline or given.workload].modes

@@ -39,6 +39,10 @@ def job(shape, contender, **fields):
         (FLOYD, "reference"),
         (dataclasses.replace(FLOYD, dropout=0.15), "reference"),
         (dataclasses.replace(FLOYD, padded=True), "floydnet"),
+        (dataclasses.replace(FLOYD, bias=True, min_nodes=5), "reference"),
+        (dataclasses.replace(FLOYD, bias=True), "floydnet"),
+        (dataclasses.replace(DECODE, window=9, softcap=2.0, bias=True, sinks=True), "reference"),
+        (dataclasses.replace(DECODE, fp8=True, kv_heads=2, page_size=16), "reference"),
         (dataclasses.replace(CHUNKS, num_global=1, biases=True), "reference"),
         (dataclasses.replace(DECODE, page_size=16), "reference"),
         (shapes.SmoothVideo(**SMALL, canvas=(5, 4, 6), top_k=2), "reference"),
@@ -78,6 +82,32 @@ def test_dropout_that_is_left_out_is_caught():
     shape = dataclasses.replace(FLOYD, dropout=0.15)
     with pytest.raises(verify.WrongResultError):
         verify.check(shape, shape.inputs("cpu"), without, gradients=False)
+
+
+@pytest.mark.parametrize(
+    ("shape", "option"),
+    [
+        (dataclasses.replace(FLOYD, bias=True), "bias"),
+        (dataclasses.replace(FLOYD, min_nodes=5), "lengths"),
+        (dataclasses.replace(DECODE, fp8=True, value_size=4), "v_scale"),
+        (dataclasses.replace(DECODE, window=3), "window"),
+        (dataclasses.replace(DECODE, sinks=True), "sinks"),
+    ],
+)
+def test_an_option_that_is_left_out_is_caught(shape, option):
+    inputs, own = shape.inputs("cpu"), job(shape, "reference")
+    verify.check(shape, inputs, make_runner(own, "forward", inputs), gradients=False)
+    without = make_runner(own, "forward", inputs | {option: None})
+    with pytest.raises(verify.WrongResultError):
+        verify.check(shape, inputs, without, gradients=False)
+
+
+@pytest.mark.parametrize(("share", "status"), [(1, "ok"), (0, "failed")])
+def test_a_replayed_training_step_must_equal_the_eager_one(monkeypatch, share, status):
+    monkeypatch.setattr(timing, "captured", lambda step: lambda: [share * t for t in step()])
+    workload = Workload("test", FLOYD, turns=True)
+    [row] = measure(Job(workload, "reference", "cpu"), "train-replay", 0.001)
+    assert (row.status, row.peak_bytes is not None) == (status, status == "ok")
 
 
 def test_a_row_has_useful_flops_and_the_memory_of_its_results():

@@ -67,8 +67,8 @@ def test_steps_take_turns():
 
 
 def test_real_sizes_are_ragged_views_with_no_peer_that_compiles():
-    real = [workload for workload in WORKLOADS["cuda"] if workload.in_turns]
-    assert len(real) == 5
+    real = [workload for workload in WORKLOADS["cuda"] if "dense-cudnn" in workload.peers]
+    assert len(real) == 5 and all(workload.in_turns for workload in real)
     for workload in real:
         shape = workload.shape
         args = shape.spec.normalize(**shape.inputs("meta"))

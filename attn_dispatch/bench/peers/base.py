@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_dispatch.plugin import SplitKArgs
+
 
 class DeclinedError(Exception):
     """The contender does not do this kind of problem, or not on this machine."""
@@ -37,6 +39,13 @@ class Peer:
     """Whether its first call takes long."""
     retune: Callable[[], None] | None = None
     """Forgets what an autotuner chose while other processes were using the card."""
+
+
+def require_plain_decoding(args: SplitKArgs) -> None:
+    options = (args.window, args.softcap, args.bias, args.sinks)
+    unlike_q = (args.v.dtype, args.v.shape[3]) != (args.q.dtype, args.q.shape[3])
+    if unlike_q or any(option is not None for option in options):
+        raise DeclinedError("it is run on plain attention only")
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Tensor]:

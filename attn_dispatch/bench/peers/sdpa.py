@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from attn_dispatch.bench.peers.base import DeclinedError, Peer, Runner
+from attn_dispatch.bench.peers.base import DeclinedError, Peer, Runner, require_plain_decoding
 from attn_dispatch.bench.workloads import DENSE_CPU, DENSE_CUDNN
 from attn_dispatch.ops import block_sparse, sliding_chunk_2d, sliding_tile, split_k
 from attn_dispatch.plugin import SplitKArgs
@@ -31,6 +31,7 @@ def _unmasked(backend: SDPBackend, args: Any) -> Runner:
 
 
 def _cudnn(args: SplitKArgs) -> Runner:
+    require_plain_decoding(args)
     if args.kv_lens is not None or args.page_table is not None or args.q.shape[2] > 1:
         raise DeclinedError("it takes no lengths, pages or causal queries at the cache's end")
     return _unmasked(SDPBackend.CUDNN_ATTENTION, args)
@@ -38,6 +39,8 @@ def _cudnn(args: SplitKArgs) -> Runner:
 
 def _masked(visible: Callable[[Any, Tensor], Tensor], args: Any) -> Runner:
     q, k, v = args[:3]
+    if isinstance(args, SplitKArgs):
+        require_plain_decoding(args)
     if any(getattr(args, name, None) is not None for name in ("rel_bias", "page_table")):
         raise DeclinedError("it is run without biases and pages only")
     if math.prod(q.shape[:3]) * k.shape[2] * q.itemsize > MOST_MASK_BYTES:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from attn_dispatch.bench.peers.base import DeclinedError, Peer, Runner
+from attn_dispatch.bench.peers.base import DeclinedError, Peer, Runner, require_plain_decoding
 from attn_dispatch.plugin import SplitKArgs
 
 
@@ -13,6 +13,7 @@ def _prepare(args: SplitKArgs) -> Runner:
 
     # Set by its compiled library, which loads under one torch version and is not needed here.
     fmha.common._built_with_cuda = True
+    require_plain_decoding(args)
     if args.page_table is not None:
         raise DeclinedError("it is run on padded caches only")
     batch, heads, queries, size = args.q.shape
