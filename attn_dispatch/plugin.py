@@ -3,6 +3,7 @@
 from attn_dispatch import dropout, schedules
 from attn_dispatch._contract.device import Device, DeviceProbe
 from attn_dispatch._contract.errors import BackendUnavailable, InvalidInputError
+from attn_dispatch._contract.files import replacing
 from attn_dispatch._contract.hookspecs import hookimpl
 from attn_dispatch._contract.kernel import (
     Backend,
@@ -53,6 +54,7 @@ __all__ = [
     "hookimpl",
     "lazy",
     "register",
+    "replacing",
     "schedules",
     "tf32_allowed",
     "unexpanded",

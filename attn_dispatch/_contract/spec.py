@@ -78,6 +78,9 @@ class OpSpec(Generic[ArgsT]):
     must list a trait among its `options` to get a call that has it."""
     describe: Callable[[ArgsT], str] | None = None
     """How the call was understood, for `explain` and the log."""
+    permissions: Collection[str] = ()
+    """Flags that let a forward without gradients be less exact. No kernel need list one, and the
+    Args hold False where gradients are wanted."""
 
     @functools.cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:

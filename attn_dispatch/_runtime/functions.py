@@ -78,6 +78,7 @@ def block_sparse(
     *,
     kv_block_sizes: Indices | None = None,
     block_size: int = 64,
+    allow_8bit: bool = False,
     scale: float | None = None,
     return_lse: bool = False,
     backend: BackendNames | None = None,
@@ -92,6 +93,7 @@ def block_sparse(
         kv_block_sizes: How many keys at the start of each key block are valid, optionally per
             batch row. The others may hold NaN.
         block_size: Tokens in a block. The GPU kernels take 64, 128 and 256.
+        allow_8bit: Lets a forward without gradients multiply in 8 bits, if its kernel can.
 
     Returns:
         The output, or `(out, lse)` under `return_lse`.
@@ -104,6 +106,7 @@ def block_sparse(
         block_mask,
         kv_block_sizes=kv_block_sizes,
         block_size=block_size,
+        allow_8bit=allow_8bit,
         scale=scale,
         return_lse=return_lse,
         backend=backend,
@@ -121,6 +124,7 @@ def sliding_tile(
     order: Literal["tile", "raster"],
     text_len: int | Indices | None = None,
     text_first: bool = False,
+    allow_8bit: bool = False,
     scale: float | None = None,
     return_lse: bool = False,
     backend: BackendNames | None = None,
@@ -137,6 +141,7 @@ def sliding_tile(
         text_len: How many text tokens are valid: an int or `[B]`. The others may hold NaN as
             keys and values.
         text_first: The text comes before the video, not after it. Its valid tokens lead either way.
+        allow_8bit: Lets a forward without gradients multiply in 8 bits, if its kernel can.
 
     Returns:
         The output, or `(out, lse)` under `return_lse`.
@@ -152,6 +157,7 @@ def sliding_tile(
         order=order,
         text_len=text_len,
         text_first=text_first,
+        allow_8bit=allow_8bit,
         scale=scale,
         return_lse=return_lse,
         backend=backend,

@@ -97,7 +97,7 @@ def _options_in_use(spec: OpSpec[Any], named: Mapping[str, Any], args: Any) -> f
         fix = "lse = row_max + log(row_sum)."
         raise checks.wrong("return_stats", "came with `return_lse`", "one of the two", fix)
     for name, parameter in spec.parameters.items():
-        if spec.requires(name) or name == "scale":
+        if spec.requires(name) or name == "scale" or name in spec.permissions:
             continue
         # `normalize` may rewrite a default, or bring another value back to the default.
         given = named.get(name, parameter.default)
@@ -121,6 +121,8 @@ def describe_call(call: Call, deterministic: bool = False, device: Device | None
     try:
         with torch.inference_mode(False):  # The problem's tensors outlive the caller's mode.
             args = _normalized(spec, named)
+        if call.gradients:
+            args = args._replace(**dict.fromkeys(spec.permissions, False))
         options = _options_in_use(spec, named, args)
         _check_gradients(call)
     except InvalidInputError as error:

@@ -25,6 +25,7 @@ class BlockSparseArgs(NamedTuple):
     """`[B or 1, key blocks]`."""
     block_size: int
     scale: float
+    allow_8bit: bool = False
 
 
 def normalize(
@@ -35,6 +36,7 @@ def normalize(
     *,
     kv_block_sizes: Tensor | None = None,
     block_size: int = 64,
+    allow_8bit: bool = False,
     scale: float | None = None,
 ) -> BlockSparseArgs:
     checks.check_qkv(q, k, v)
@@ -56,7 +58,8 @@ def normalize(
         expected = f"[{blocks[1]}] or [{batch}, {blocks[1]}]"
         raise checks.wrong_shape("kv_block_sizes", kv_block_sizes, expected, fix)
     scale = checks.resolve_scale(scale, q)
-    return BlockSparseArgs(q, k, v, block_mask, kv_block_sizes, block_size, scale)
+    allow_8bit = checks.flag("allow_8bit", allow_8bit)
+    return BlockSparseArgs(q, k, v, block_mask, kv_block_sizes, block_size, scale, allow_8bit)
 
 
 def check_values(args: BlockSparseArgs, names: Collection[str]) -> None:
@@ -119,4 +122,5 @@ SPEC = OpSpec(
     visible=visible,
     flops=flops,
     bytes=qkv_bytes,
+    permissions=("allow_8bit",),
 )

@@ -25,6 +25,7 @@ class SlidingTileArgs(NamedTuple):
     order: str
     scale: float
     text_first: bool = False
+    allow_8bit: bool = False
 
     @property
     def tile_counts(self) -> tuple[int, ...]:
@@ -86,6 +87,7 @@ def normalize(
     order: str,
     text_len: Tensor | None = None,
     text_first: bool = False,
+    allow_8bit: bool = False,
     scale: float | None = None,
 ) -> SlidingTileArgs:
     checks.check_self_attention(q, k, v)
@@ -102,7 +104,10 @@ def normalize(
     windows = _windows(window, q.shape[1], _tile_counts(canvas, tile))
     scale = checks.resolve_scale(scale, q)
     text_first = checks.flag("text_first", text_first)
-    return SlidingTileArgs(q, k, v, text_len, canvas, tile, windows, order, scale, text_first)
+    allow_8bit = checks.flag("allow_8bit", allow_8bit)
+    return SlidingTileArgs(
+        q, k, v, text_len, canvas, tile, windows, order, scale, text_first, allow_8bit
+    )
 
 
 def check_values(args: SlidingTileArgs, names: Collection[str]) -> None:
@@ -190,4 +195,5 @@ SPEC = OpSpec(
     flops=flops,
     bytes=qkv_bytes,
     describe=describe,
+    permissions=("allow_8bit",),
 )

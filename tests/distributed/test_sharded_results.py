@@ -113,6 +113,8 @@ def side_arguments():
         compare("sliding_tile", named, {"q k v": axis})
     for axis in (0, 1, 2):
         compare("sliding_tile", s.sliding_tile() | {"text_first": True}, {"q k v": axis})
+    for op in ("sliding_tile", "block_sparse"):
+        compare(op, getattr(s, op)() | {"allow_8bit": True}, {"q k v": 2})
     named = s.paged()
     named |= {name: named[name].tolist() for name in ("kv_lens", "kv_starts", "page_table")}
     compare("split_k", named, {"q": 0})
