@@ -8,25 +8,33 @@ import torch
 from torch import Tensor
 
 import attn_dispatch as ad
+from attn_dispatch.compat._block_maps import (
+    block_sparse_attn,
+    block_sparse_attn_128,
+    block_sparse_attn_128_bshd,
+    block_sparse_attn_256,
+    block_sparse_attn_256_bshd,
+    block_sparse_attn_from_indices,
+    heads_first,
+    mismatch,
+)
 from attn_dispatch.compat._block_means import attend_between_means
 from attn_dispatch.compat._video_tiles import MOST_TOKENS, VideoTiles, build_tables
 
-__all__ = ["VideoTiles", "block_sparse_attn", "sliding_tile_attention", "video_sparse_attn"]
+__all__ = [
+    "VideoTiles",
+    "block_sparse_attn",
+    "block_sparse_attn_128",
+    "block_sparse_attn_128_bshd",
+    "block_sparse_attn_256",
+    "block_sparse_attn_256_bshd",
+    "block_sparse_attn_from_indices",
+    "sliding_tile_attention",
+    "video_sparse_attn",
+    "video_sparse_attn_bshd",
+]
 
 _SLIDING_TILE = (6, 8, 8)
-
-
-def block_sparse_attn(
-    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, variable_block_sizes: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Attention between the 64-token blocks that `block_map` chooses (nonzero = attend).
-
-    Returns the output and attn_dispatch's LSE: the natural logarithm, `[B,H,Sq]`.
-    """
-    out, lse = ad.block_sparse(
-        q, k, v, block_map.bool(), kv_block_sizes=variable_block_sizes, return_lse=True
-    )
-    return out, lse
 
 
 def sliding_tile_attention(
@@ -69,7 +77,7 @@ def sliding_tile_attention(
         out = ad.sliding_tile(q, k, v, order="tile", **options)
         return out
     if k.shape[2:] != q.shape[2:] or v.shape[2:] != q.shape[2:]:
-        raise _mismatch(q, k, v, "equal lengths and head sizes")
+        raise mismatch(q, k, v, "equal lengths and head sizes")
     tiles = build_tables(canvas, _SLIDING_TILE, q.device)
     text_places = torch.arange(video, q.shape[2], device=q.device)
     to_raster = torch.cat([tiles.inverse, text_places])
@@ -99,11 +107,6 @@ def _odd_windows(window_size: Sequence[Sequence[int]]) -> list[list[int]]:
         ) from None
 
 
-def _mismatch(q: Tensor, k: Tensor, v: Tensor, expected: str) -> ad.InvalidInputError:
-    shapes = f"{list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
-    return ad.InvalidInputError(f"`q`, `k` and `v` have shapes {shapes}; expected {expected}.")
-
-
 def video_sparse_attn(
     q: Tensor,
     k: Tensor,
@@ -125,7 +128,7 @@ def video_sparse_attn(
     """
     ranks_fit = q.ndim == k.ndim == 4 and v.shape == k.shape
     if not ranks_fit or (q.shape[:2], q.shape[3]) != (k.shape[:2], k.shape[3]):
-        raise _mismatch(q, k, v, "[B,H,Sq,D], and [B,H,Skv,D] twice")
+        raise mismatch(q, k, v, "[B,H,Sq,D], and [B,H,Skv,D] twice")
     if not (_is_integer(topk) or topk == math.inf) or topk < 0:
         raise ad.InvalidInputError(f"`topk` is {topk}; expected a number of blocks, at least 0.")
     tokens = _block_tokens(block_size, variable_block_sizes.numel(), k.shape[2])
@@ -143,8 +146,35 @@ def video_sparse_attn(
     fine = fine.unflatten(2, (-1, tokens))
     if compress_attn_weight is None:
         return torch.add(fine, coarse).flatten(2, 3)
-    gate = compress_attn_weight.expand_as(q).unflatten(2, (-1, tokens))
+    gate = _gate(compress_attn_weight, q).unflatten(2, (-1, tokens))
     return torch.addcmul(fine, coarse, gate).flatten(2, 3)
+
+
+def video_sparse_attn_bshd(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    variable_block_sizes: Tensor,
+    q_variable_block_sizes: Tensor,
+    topk: int,
+    block_size: int | Sequence[int] = 64,
+    compress_attn_weight: Tensor | None = None,
+) -> Tensor:
+    """`video_sparse_attn` on `[B,S,H,D]`, as the output and `compress_attn_weight` are."""
+    tensors = heads_first(q, k, v)
+    gate = None if compress_attn_weight is None else _gate(compress_attn_weight, q).transpose(1, 2)
+    sizes = variable_block_sizes, q_variable_block_sizes
+    return video_sparse_attn(*tensors, *sizes, topk, block_size, gate).transpose(1, 2).contiguous()
+
+
+def _gate(weight: Tensor, q: Tensor) -> Tensor:
+    pairs = zip(reversed(weight.shape), reversed(q.shape), strict=False)
+    if weight.ndim > q.ndim or any(size != 1 and size != full for size, full in pairs):
+        raise ad.InvalidInputError(
+            f"`compress_attn_weight` has shape {list(weight.shape)}; expected one that broadcasts "
+            f"to `q`, {list(q.shape)}."
+        )
+    return weight.expand_as(q)
 
 
 def _is_integer(value: Any) -> bool:

@@ -15,6 +15,8 @@ import attn_dispatch as ad
 from attn_dispatch.compat import fastvideo as ours
 from attn_dispatch.compat.fastvideo import VideoTiles
 
+FP32 = {"atol": 1e-4, "rtol": 1e-4}
+
 
 def tile_by_tile(canvas, tile):
     """The raster positions in each tile."""
@@ -29,7 +31,7 @@ def random_map(heads, query_blocks, key_blocks, topk, device="cpu"):
 
 
 def token_mask(block_map, sizes, tokens):
-    valid = (torch.arange(tokens) < sizes[:, None]).flatten()
+    valid = (torch.arange(tokens, device=sizes.device) < sizes[:, None]).flatten()
     return block_map.repeat_interleave(tokens, -1).repeat_interleave(tokens, -2) & valid
 
 
@@ -106,6 +108,58 @@ def test_block_sparse_attn(map_dtype):
     mask = token_mask(block_map, sizes, 64)
     assert_close(out, sdpa(q, k, v, mask))
     assert_close(lse, (q @ k.mT / 8**0.5).masked_fill(~mask, -math.inf).logsumexp(-1))
+
+
+def block_problem(tokens, device):
+    q, (k, v) = torch.randn(1, 2, 2 * tokens, 32), torch.randn(2, 1, 2, 3 * tokens, 32)
+    sizes = torch.tensor([tokens, 5, tokens - 31], device=device)
+    return [x.to(device) for x in (q, k, v)], random_map(2, 2, 3, 2, device), sizes
+
+
+@pytest.mark.parametrize("layout", ["", "_bshd"])
+@pytest.mark.parametrize("tokens", [128, 256])
+def test_larger_blocks(tokens, layout, device, with_gradients):
+    tensors, block_map, sizes = block_problem(tokens, device)
+    mask = token_mask(block_map, sizes, tokens)
+
+    def attend(*tensors):
+        laid_out = [x.transpose(1, 2).contiguous() if layout else x for x in tensors]
+        out, lse = getattr(ours, f"block_sparse_attn_{tokens}{layout}")(*laid_out, block_map, sizes)
+        assert out.is_contiguous() and lse.shape == (1, 2, 2 * tokens)
+        return out.transpose(1, 2) if layout else out
+
+    assert_close(with_gradients(attend, tensors), with_gradients(sdpa, tensors, mask), **FP32)
+
+
+@pytest.mark.parametrize("tokens", [64, 128])
+def test_block_sparse_attn_from_indices(tokens, device, with_gradients, compiled):
+    tensors, _, sizes = block_problem(tokens, device)
+    lists = torch.tensor([[[[2, 0, -1], [1, 0, 0]], [[1, 2, 0], [2, 99, 2]]]], device=device).int()
+    lengths = torch.tensor([[[2, 1], [3, 1]]], device=device).int()
+    block_map = torch.tensor([[[[1, 0, 1], [0, 1, 0]], [[1, 1, 1], [0, 0, 1]]]], device=device)
+    expected = with_gradients(sdpa, tensors, token_mask(block_map.bool(), sizes, tokens))
+    function = ours.block_sparse_attn_from_indices
+    for form in (function, compiled(function)) if tokens == 64 else (function,):
+        assert_close(with_gradients(form, tensors, lists, lengths, sizes), expected, **FP32)
+    assert not function(*tensors, lists, 0 * lengths, sizes)[0].any()
+
+
+@pytest.mark.parametrize(
+    ("lists", "length", "message"),
+    [
+        ([0, 2], 2, "from 0 to 1"),
+        ([-1, 0], 1, "from 0 to 1"),
+        ([1, 1], 2, "distinct"),
+        ([0, 1], 3, "as many blocks"),
+        ([0.0, 1.0], 1, "expected integers"),
+        ([0, 1], [1], "without the width"),
+    ],
+)
+def test_block_sparse_attn_from_indices_refuses(lists, length, message):
+    q, k = torch.zeros(1, 1, 64, 8), torch.zeros(1, 1, 128, 8)
+    indices = torch.tensor([[[lists]]]), torch.tensor([[[length]]])
+    with pytest.raises(ad.InvalidInputError, match=message):
+        ours.block_sparse_attn_from_indices(q, k, k, *indices, torch.tensor([64, 64]))
 
 
 def window_mask(canvas, window, text, text_length):
@@ -186,6 +240,22 @@ def test_video_sparse_attn(block_size, topk, with_gradients):
     )
 
 
+@pytest.mark.parametrize(("tile", "gate_heads"), [((2, 8, 8), 3), ((4, 8, 8), 1)])
+def test_video_sparse_attn_bshd(tile, gate_heads, device, with_gradients):
+    tiles = VideoTiles((3, 9, 10), tile, device)
+    shapes = [(2, 270, heads, 32) for heads in (3, 3, 3, gate_heads)]
+    tensors = [tiles.pad(torch.randn(shape, device=device), dim=1) for shape in shapes]
+    dense = gated(dense_vsa, tiles.block_sizes, 2, tile)
+    results = with_gradients(
+        gated(ours.video_sparse_attn_bshd, tiles.block_sizes, 2, tile), tensors
+    )
+    expected = with_gradients(
+        lambda *bshd: dense(*(x.transpose(1, 2) for x in bshd)).transpose(1, 2), tensors
+    )
+    assert results[0].is_contiguous()
+    assert_close(results, expected, atol=1e-3, rtol=1e-4)
+
+
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize(("q", "k"), [(24, 24), (24, -24), (300, 300)])
 def test_video_sparse_attn_has_products_beyond_fp16(q, k, autocast, device):
@@ -237,6 +307,7 @@ def test_video_sparse_attn_across_videos_without_a_gate():
         ({"block_size": (-4, -4, 4)}, "`block_size` is"),
         ({"block_size": sys.maxsize}, "`block_size` is"),
         ({"k": torch.zeros(1, 1, 128, 8)}, "have shapes"),
+        ({"compress_attn_weight": torch.zeros(1, 128, 2, 8)}, "`compress_attn_weight` has"),
     ],
 )
 def test_video_sparse_attn_refuses(changes, message):
@@ -291,6 +362,11 @@ def random_bf16(*shape):
 def test_signatures(theirs, signature_of):
     for name in ("block_sparse_attn", "sliding_tile_attention", "video_sparse_attn"):
         assert signature_of(getattr(ours, name)) == signature_of(getattr(theirs, name))
+    # Earlier releases lack some of the others.
+    for name in set(ours.__all__) & set(vars(theirs) | vars(theirs.ops)):
+        function = getattr(theirs, name, None) or getattr(theirs.ops, name)
+        if callable(function):
+            assert signature_of(getattr(ours, name)) == signature_of(function)
 
 
 @pytest.mark.gpu
