@@ -1,7 +1,6 @@
 """Attention over a video in raster order, between blocks that are chosen in each call."""
 
 import functools
-import inspect
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -13,8 +12,6 @@ import attn_dispatch as ad
 from attn_dispatch import patterns
 from attn_dispatch.compat._video_tiles import check_video, holds_data
 from attn_dispatch.plugin import device_constant
-
-_TAKES_8BIT = "allow_8bit" in inspect.signature(ad.block_sparse).parameters
 
 
 def block_tokens(tile: Sequence[int]) -> int:
@@ -72,7 +69,6 @@ def chosen_block_attention(
 
     firsts = torch.arange(0, length, size, device=q.device)
     kv_sizes = None if valid is None else (valid - firsts).clamp(0, size)
-    more: dict[str, Any] = {"allow_8bit": allow_8bit} if _TAKES_8BIT else {}
     out = ad.block_sparse(
         q,
         k,
@@ -82,7 +78,7 @@ def chosen_block_attention(
         block_size=size,
         scale=scale,
         backend=backend,
-        **more,
+        allow_8bit=allow_8bit,
     )
     q_sizes = (length - firsts).clamp(max=size)
     return _permuted(out, inverse, order), _density(mask, q_sizes, kv_sizes)
@@ -169,14 +165,25 @@ def _permuted(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
     return tokens.transpose(1, 2)
 
 
+def _gathered(x: Tensor, tokens: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() or x.shape[0] < 2 or x.stride(0) != x.shape[1] * x.stride(1):
+        return x.index_select(1, tokens)
+    # Only along the first axis does torch move whole rows, at three times the speed.
+    starts = torch.arange(0, x.shape[0] * x.shape[1], x.shape[1], device=x.device)
+    out = x.new_empty(x.shape)
+    rows = (starts[:, None] + tokens).flatten()
+    torch.index_select(x.flatten(0, 1), 0, rows, out=out.flatten(0, 1))
+    return out
+
+
 class _Permute(torch.autograd.Function):
     """Reorders `[B,S,H,D]`. Its gradient is a gather too, where autograd's would add atomically."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
         ctx.save_for_backward(inverse)
-        return x.index_select(1, order)
+        return _gathered(x, order)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad.index_select(1, *ctx.saved_tensors), None, None
+        return _gathered(grad, *ctx.saved_tensors), None, None

@@ -116,7 +116,7 @@ def check_values(args: SlidingTileArgs, names: Collection[str]) -> None:
         checks.check_range("text_len", args.text_len, args.text_tokens, meaning)
 
 
-def window_start(position: Tensor, size: Tensor | int, count: int) -> Tensor:
+def window_start(position: Tensor, size: Tensor | int, count: Tensor | int) -> Tensor:
     """The first tile that the tile at `position` sees; at a border the window shifts inward."""
     return (position - size // 2).clamp(min=0).minimum(position * 0 + count - size)
 

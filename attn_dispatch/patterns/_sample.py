@@ -35,6 +35,17 @@ def in_parts(rows: Tensor, scores_per_row: int) -> tuple[Tensor, ...]:
     return rows.split(max(1, _inputs.most_scores(rows.device) // max(1, scores_per_row)))
 
 
+def _scores(q: Tensor, k: Tensor, scale: float) -> Tensor:
+    """In at least fp32, since a 16-bit score may overflow, and moves its weight by percents."""
+    nvidia = (
+        q.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(q.device)[0] >= 8
+    )
+    if nvidia and q.dtype == k.dtype and q.itemsize == 2:
+        return torch.bmm(q, k, out_dtype=torch.float32).mul_(scale)
+    dtype = accumulation_dtype(q.dtype)
+    return (q.to(dtype) * scale) @ k.to(dtype)
+
+
 def dense_weights(
     q: Tensor, k: Tensor, rows: Tensor, scale: float, padding: Tensor | None, first_padded: int = 0
 ) -> Iterator[tuple[int, slice, Tensor]]:
@@ -42,14 +53,14 @@ def dense_weights(
 
     `padding` is `[B,n]`, True for those of the `n` keys from `first_padded` that do not count.
     """
-    group, keys, dtype = q.shape[1] // k.shape[1], k.shape[2], accumulation_dtype(q.dtype)
+    group, keys = q.shape[1] // k.shape[1], k.shape[2]
     step = max(1, _inputs.most_scores(q.device) // (group * max(len(rows), q.shape[3]) * keys))
-    queries = q.detach()[:, :, rows].to(dtype) * scale
+    queries, k = q.detach()[:, :, rows], k.detach()
     for batch, first in itertools.product(range(len(q)), range(0, k.shape[1], step)):
         heads = slice(first * group, (first + step) * group)
         grouped = queries[batch, heads].reshape(-1, group * len(rows), q.shape[3])
         with _inputs.without_autocast(q.device):
-            scores = grouped @ k.detach()[batch, first : first + step].to(dtype).mT
+            scores = _scores(grouped, k[batch, first : first + step].mT, scale)
         if padding is not None:
             scores.narrow(2, first_padded, padding.shape[1]).masked_fill_(padding[batch], -math.inf)
         scores = scores.softmax(-1)

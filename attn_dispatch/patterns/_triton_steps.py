@@ -13,6 +13,7 @@ from torch import Tensor
 MOST_KEY_BLOCKS = 1 << 14
 """A row of scores stays in registers."""
 
+TILING = 16, 256, 1
 _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 
 
@@ -34,30 +35,35 @@ def _means_kernel(
     HEAD_SIZE: tl.constexpr,
     SKIPS_NAN: tl.constexpr,
     TOKENS: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):
-    program = tl.program_id(0).to(tl.int64)
-    head, block, batch = program % heads, program // heads % blocks, program // heads // blocks
+    # Columns run over the channels of all heads. With enough, a thread sums its own down the block.
+    program, spans = tl.program_id(0), tl.cdiv(heads * HEAD_SIZE, COLUMNS)
+    block, batch = (
+        (program // spans % blocks).to(tl.int64),
+        (program // spans // blocks).to(tl.int64),
+    )
+    columns = program % spans * COLUMNS + tl.arange(0, COLUMNS)
+    head, channel = (columns // HEAD_SIZE).to(tl.int64), (columns % HEAD_SIZE).to(tl.int64)
     first = block * block_size
     count = tl.minimum(length - first, block_size)
     if sizes is not None:
         count = tl.minimum(count, tl.load(sizes + batch * sizes_batch + block * sizes_block))
-    channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
-    source = x + batch * x_batch + head * x_head + channels.to(tl.int64)[None, :] * x_channel
+    count = tl.maximum(count, 0).to(tl.int32)
+    source = x + batch * x_batch + (head * x_head + channel * x_channel)[None, :]
 
-    sums = tl.zeros((TOKENS, CHANNELS), tl.float32)
-    skipped = tl.zeros((TOKENS, CHANNELS), tl.int32)
-    for start in range(0, count.to(tl.int32), TOKENS):
+    sums = tl.zeros((COLUMNS,), tl.float32)
+    counted = tl.zeros((COLUMNS,), tl.int32) + count
+    for start in range(0, count, TOKENS):
         tokens = (start + tl.arange(0, TOKENS))[:, None]
-        present = (tokens < count) & (channels < HEAD_SIZE)[None, :]
+        present = (tokens < count) & (head < heads)[None, :]
         values = tl.load(source + (first + tokens) * x_token, present, other=0).to(tl.float32)
         if SKIPS_NAN:
-            skipped += (values != values).to(tl.int32)
+            counted -= tl.sum((values != values).to(tl.int32), 0)
             values = tl.where(values == values, values, 0)
-        sums += values
-    counted = tl.maximum(count - tl.sum(skipped, 0) if SKIPS_NAN else count, 1).to(tl.float32)
-    row = (batch * heads + head) * blocks + block
-    tl.store(means + row * HEAD_SIZE + channels, tl.sum(sums, 0) / counted, channels < HEAD_SIZE)
+        sums += tl.sum(values, 0)
+    target = means + ((batch * heads + head) * blocks + block) * HEAD_SIZE + channel
+    tl.store(target, sums / tl.maximum(counted, 1), head < heads)
 
 
 @triton.jit(do_not_specialize=["heads", "rows", "sizes_batch", "sizes_block"])
@@ -121,15 +127,15 @@ def block_means(
     batch, heads, length, head_size = x.shape
     blocks = triton.cdiv(length, block_size)
     means = x.new_empty(batch, heads, blocks, head_size, dtype=dtype)
-    channels = min(triton.next_power_of_2(head_size), 128)
+    tokens, columns, warps = TILING
     with _on_device_of(x):
-        _means_kernel[batch * heads * blocks, triton.cdiv(head_size, channels)](
+        _means_kernel[(batch * blocks * triton.cdiv(heads * head_size, columns),)](
             *(x, sizes, means, heads, length, blocks, block_size, *x.stride(), *_strides(sizes)),
             HEAD_SIZE=head_size,
             SKIPS_NAN=skips_nan,
-            TOKENS=16,
-            CHANNELS=channels,
-            num_warps=2,
+            TOKENS=tokens,
+            COLUMNS=columns,
+            num_warps=warps,
         )
     return means
 

@@ -112,11 +112,13 @@ def window_recalls(
     lost = q.new_zeros(*q.shape[:2], len(windows), dtype=accumulation_dtype(q.dtype))
     # A row holds one group's scores, and then every head's sums by tile.
     group = q.shape[1] // max(1, k.shape[1])
-    held = max(group * k.shape[2], 4 * math.prod((*q.shape[:2], *args.tile_counts)))
+    held = max(
+        group * k.shape[2], 2 * math.prod((*q.shape[:2], *(n + 1 for n in args.tile_counts)))
+    )
     for part in _sample.in_parts(rows, held) if q.numel() else ():
         weights = _sample.dense_weights(q, k, part, args.scale, padding, args.text_start)
         by_tile = torch.cat([_by_tile(args, some) for *_, some in weights])
-        lost += _lost_weight(args, part - args.video_start, by_tile).view_as(lost)
+        lost += _lost_weight(args, part - args.video_start, by_tile).reshape_as(lost)
     recalls = (1 - lost / len(rows)).clamp(0, 1)[..., device_constant(places, q.device)]
     return WindowRecalls(windows, densities, recalls)
 
@@ -170,29 +172,29 @@ def _by_tile(args: SlidingTileArgs, weights: Tensor) -> Tensor:
     return weights
 
 
-def _window_bounds(args: SlidingTileArgs, tokens: Tensor) -> list[Tensor]:
-    """For each axis `[rows,2,sizes]`: the first tile that a query sees, and the end."""
-    bounds = []
-    for axis, count in enumerate(args.tile_counts):
-        if args.order == "tile":
-            step = math.prod(args.tile) * math.prod(args.tile_counts[axis + 1 :])
-            position = tokens // step % count
-        else:
-            step = math.prod(args.canvas[axis + 1 :])
-            position = tokens // step % args.canvas[axis] // args.tile[axis]
-        sizes = torch.arange(1, count + 2, 2, device=tokens.device).clamp(max=count)
-        first = schedules.window_start(position[:, None], sizes, count)
-        bounds.append(torch.stack([first, first + sizes], 1))
-    return bounds
+def _window_bounds(args: SlidingTileArgs, tokens: Tensor) -> Tensor:
+    """`[axes,2,sizes,rows]`: the first tile that a query sees, and the end. Short axes repeat."""
+    counts = args.tile_counts
+    unit, lengths, edges = 1, args.canvas, args.tile
+    if args.order == "tile":
+        unit, lengths, edges = math.prod(args.tile), counts, (1, 1, 1)
+    steps = [unit * math.prod(lengths[axis + 1 :]) for axis in range(3)]
+    table = device_constant([*steps, *lengths, *edges, *counts], tokens.device)
+    step, length, edge, count = table.view(4, 3, 1, 1)
+    sizes = torch.arange(1, max(counts) + 2, 2, device=tokens.device)[:, None].minimum(count)
+    first = schedules.window_start(tokens // step % length // edge, sizes, count)
+    return torch.stack([first, first + sizes], 1)
 
 
-def _lost_weight(args: SlidingTileArgs, tokens: Tensor, kept: Tensor) -> Tensor:
+def _lost_weight(args: SlidingTileArgs, tokens: Tensor, by_tile: Tensor) -> Tensor:
     """`[heads,windows]`: what lies outside each window, summed over these tokens of the video."""
-    # Each axis in turn goes from tiles to window sizes, by differences of running sums.
-    for bounds in _window_bounds(args, tokens):
-        running = torch.nn.functional.pad(kept.movedim(2, -1), (1, 0)).cumsum(-1)
-        ends = running.gather(-1, bounds.flatten(1)[:, None, None].expand(*running.shape[:-1], -1))
-        kept = ends[..., bounds.shape[2] :] - ends[..., : bounds.shape[2]]
-    kept = kept.flatten(2)
+    # Each axis in turn goes from tiles to window sizes, by differences of running sums. These are
+    # many times faster along an outer axis.
+    kept = torch.nn.functional.pad(by_tile, (1, 0) * 3).permute(2, 3, 4, 0, 1).contiguous()
+    for bounds, count in zip(_window_bounds(args, tokens), args.tile_counts, strict=True):
+        index = bounds[:, : len(_sizes(count))].reshape(-1, 1, 1, 1, len(tokens))
+        first, end = kept.cumsum(0).gather(0, index.expand(-1, *kept.shape[1:])).chunk(2)
+        kept = (end - first).movedim(0, 2)
+    kept = kept.flatten(0, 2)
     in_video = (tokens >= 0) & (tokens < args.video_tokens)
-    return (kept[..., -1:] - kept).where(in_video[:, None], 0).sum(1)
+    return (kept[-1] - kept).where(in_video, 0).sum(2).T
