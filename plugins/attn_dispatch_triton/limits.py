@@ -31,9 +31,14 @@ def targets() -> tuple[Target, ...]:
     return (*gpus, Target(type="cpu", emulated=True)) if interpreting() else gpus
 
 
+def nvidia_generation(device: Device) -> int:
+    """90 for sm_90, and 0 for another vendor's device."""
+    return int(device.architecture.removeprefix("sm_")) if device.vendor == "nvidia" else 0
+
+
 def has_tensor_memory(device: Device) -> bool:
     """Whether products of 64 rows or more keep their sums in 512 columns of a memory apart."""
-    return device.vendor == "nvidia" and 100 <= int(device.architecture.removeprefix("sm_")) < 120
+    return 100 <= nvidia_generation(device) < 120
 
 
 def shared_objections(problem: Problem) -> Iterator[str]:
@@ -41,7 +46,7 @@ def shared_objections(problem: Problem) -> Iterator[str]:
         yield f"`scale` must be at most {LARGEST_SCALE:.2g} in size, got {scale:g}"
     device = problem.device
     if device.type == "cuda" and device.vendor == "nvidia":
-        if int(device.architecture.removeprefix("sm_")) < OLDEST_NVIDIA:
+        if nvidia_generation(device) < OLDEST_NVIDIA:
             yield f"needs sm_{OLDEST_NVIDIA} or newer, and {device.name} is {device.architecture}"
     elif device.type == "cpu" and problem.dtype == torch.bfloat16:
         yield "Triton's interpreter computes bfloat16 wrongly; use float16 or float32"

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from attn_dispatch.ops.split_k import normalize
-from attn_dispatch_triton.split_k.schedule import MOST_WAVES, choose_schedule, choose_tiling
+from attn_dispatch_triton.split_k.schedule import MOST_WAVES, choose_schedule
+from attn_dispatch_triton.split_k.tiling import choose_tiling
 
 
 def qkv(batch=4, group=4, queries=1, keys=8192, size=128, dtype=torch.bfloat16, slabs=None):
