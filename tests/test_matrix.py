@@ -23,7 +23,6 @@ REFUSALS = {
     r"^split_k-.*-(triton|ascend)-.*-backward": "has no backward for split_k",
     r"^floyd-(bias\w*|known_biased_mean|random_\d+)-triton-.*-backward": "no gradient for `bias`",
     r"^floyd-.*-triton-": "does not support `lengths`",
-    r"^split_k-.*-triton-": "support `(window|softcap|bias|sinks|fp8_cache|value_head_size)`",
     r"^block_sparse-(short_blocks_24|huge_block)-(triton|sm90)-": "block_size",
     r"-sm90-.*-float32-": r"not torch\.float32",
     r"-head_size_(16|20|48|256)-sm90-": "takes head sizes",
