@@ -114,6 +114,10 @@ class BlockDiagonalLocalAttentionPaddedKeysMask(SimpleNamespace):
     pass
 
 
+class BlockDiagonalCausalWithOffsetGappyKeysMask(SimpleNamespace):
+    pass
+
+
 def _decode(data, kind, starts, **fields):
     rows, padding = len(starts) - 1, 32 * data.size
     queries = SimpleNamespace(
@@ -121,7 +125,12 @@ def _decode(data, kind, starts, **fields):
         seqstart_py=starts,
         max_seqlen=max(b - a for a, b in itertools.pairwise(starts)),
     )
-    keys = SimpleNamespace(seqlen=data.integers(4, padding, rows), padding=padding)
+    keys = SimpleNamespace(
+        seqlen=data.integers(4, padding, rows),
+        padding=padding,
+        seqstart=data.integers(0, padding, rows + 1),
+        seqstart_py=[rows * padding],
+    )
     [q] = data.values(1, 1, starts[-1], 2, 4, D, train=False)
     k, v = data.values(2, 1, rows * padding, 2, 1, D, train=False)
     cache = (tensor.expand(-1, -1, -1, 4, -1) for tensor in (k, v))
@@ -140,7 +149,19 @@ def xformers_paged(data):
 
 
 def xformers_local(data):
-    return _decode(data, BlockDiagonalLocalAttentionPaddedKeysMask, [0, 1, 2, 3], window_left=9)
+    kind = BlockDiagonalLocalAttentionPaddedKeysMask
+    return _decode(data, kind, [0, 3, 4, 7], window_left=9, window_right=1)
+
+
+def _merged(q, k, v, gappy, added):
+    parts = [xformers.memory_efficient_attention_partial(q, k, v, b) for b in (gappy, added)]
+    return xformers.merge_attentions([out for out, _ in parts], [lse for _, lse in parts])
+
+
+def xformers_merged_parts(data):
+    _, (q, k, v, gappy) = _decode(data, BlockDiagonalCausalWithOffsetGappyKeysMask, [0, 2, 4, 6])
+    [added] = data.values(1, 1, 1, 1, 6, k.shape[1], train=False)
+    return _merged, (q, k, v, gappy, added.expand(-1, 2, 4, -1, -1))
 
 
 STEPS = [
@@ -156,6 +177,7 @@ STEPS = [
     xformers_unequal_queries,
     xformers_paged,
     xformers_local,
+    xformers_merged_parts,
 ]
 
 

@@ -1,11 +1,17 @@
 import sys
+from unittest import mock
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import attn_dispatch as ad
-from attn_dispatch.compat.xformers import memory_efficient_attention_forward
+from attn_dispatch.compat import xformers
+from attn_dispatch.compat.xformers import (
+    memory_efficient_attention_forward,
+    memory_efficient_attention_partial,
+    merge_attentions,
+)
 
 fmha = pytest.importorskip("xformers.ops.fmha")
 biases = fmha.attn_bias
@@ -17,6 +23,11 @@ PAGED = [
     biases.PagedBlockDiagonalPaddedKeysMask,
     biases.PagedBlockDiagonalCausalWithOffsetPaddedKeysMask,
 ]
+GAPPY = [biases.BlockDiagonalGappyKeysMask, biases.BlockDiagonalCausalWithOffsetGappyKeysMask]
+PAGED_GAPPY = [
+    biases.PagedBlockDiagonalGappyKeysMask,
+    biases.PagedBlockDiagonalCausalWithOffsetGappyKeysMask,
+]
 
 
 def inputs(layout, queries, keys=3 * PADDING, batch=1, device="cpu"):
@@ -26,21 +37,30 @@ def inputs(layout, queries, keys=3 * PADDING, batch=1, device="cpu"):
     return torch.randn(batch, queries, *heads, D, device=device), k, v
 
 
+def scores_of(q, k, bias, scale=None):
+    if isinstance(bias, biases.AttentionBias):
+        bias = bias.materialize((q.shape[1], k.shape[1]), device=q.device)
+    products = q.movedim(1, -2).double() @ k.movedim(1, -1).double()
+    return products * (scale or D**-0.5) + (0 if bias is None else bias)
+
+
 def materialized(q, k, v, bias, scale=None):
-    mask = bias and bias.materialize((q.shape[1], k.shape[1]), device=q.device).double()
-    tensors = (tensor.movedim(1, -2).double() for tensor in (q, k, v))
-    out = torch.nn.functional.scaled_dot_product_attention(*tensors, mask, scale=scale)
-    return out.movedim(-2, 1).to(q.dtype)
+    weights = scores_of(q, k, bias, scale).softmax(-1).nan_to_num()
+    return (weights @ v.movedim(1, -2).double()).movedim(-2, 1).to(q.dtype)
 
 
 def check(tensors, bias, **options):
-    out = memory_efficient_attention_forward(*tensors, bias, **options)
-    assert_close(out, materialized(*tensors, bias, **options))
+    expected = materialized(*tensors, bias, **options)
+    assert_close(memory_efficient_attention_forward(*tensors, bias, **options), expected)
+    out, lse = memory_efficient_attention_partial(*tensors, bias, **options)
+    assert_close(out, expected)
+    expected = scores_of(*tensors[:2], bias, **options).logsumexp(-1).float()
+    assert_close(lse, expected[:, None] if out.ndim == 3 else expected)
 
 
-def test_signature(signature_of):
-    theirs = fmha.memory_efficient_attention_forward
-    assert signature_of(memory_efficient_attention_forward) == signature_of(theirs)
+@pytest.mark.parametrize("name", xformers.__all__)
+def test_signature(name, signature_of):
+    assert signature_of(getattr(xformers, name)) == signature_of(getattr(fmha, name))
 
 
 @pytest.mark.parametrize("layout", ["BMK", "BMHK", "BMGHK", "shared", "one head"])
@@ -59,20 +79,31 @@ def test_paged_keys(kind, queries, device):
     check(inputs("shared", sum(queries), device=device), bias)
 
 
-def local_biases(queries):
-    return [
-        biases.BlockDiagonalCausalLocalAttentionPaddedKeysMask.from_seqlens_local(
-            queries, PADDING, LENGTHS, 8
-        ).to(CPU),
-        PADDED[0].from_seqlens(queries, PADDING, LENGTHS, device=CPU).make_local_attention(8, 2),
-    ]
+@pytest.mark.parametrize("layout", ["BMHK", "shared"])
+@pytest.mark.parametrize("queries", [[1, 1, 1], [2, 4, 1]])
+@pytest.mark.parametrize("kind", GAPPY)
+def test_gappy_keys_in_any_order_and_shared(kind, queries, layout):
+    bias = kind.from_seqlens(queries, [70, 3, 9, 96], [5, 40, 0], device=CPU)
+    check(inputs(layout, sum(queries)), bias)
 
 
+@pytest.mark.parametrize("queries", [[1, 1, 1], [2, 4, 1]])
 @pytest.mark.parametrize("which", [0, 1])
-def test_local_windows_need_single_queries(which):
-    check(inputs("shared", 3), local_biases([1, 1, 1])[which])
-    with pytest.raises(ad.InvalidInputError, match="is local"):
-        memory_efficient_attention_forward(*inputs("shared", 6), local_biases([2, 2, 2])[which])
+def test_paged_gappy_keys(which, queries):
+    table, lengths = torch.randperm(6).view(3, 2).int(), [5, 13, 20]
+    kind, tensors = PAGED_GAPPY[which], inputs("shared", sum(queries))
+    unpaged = GAPPY[which].from_seqlens(queries, [0, 51, 71, 96], lengths, device=CPU)
+    check(tensors, unpaged.make_paged(table, PAGE, PADDING, kind))
+
+
+@pytest.mark.parametrize("queries", [[1, 1, 1], [4, 4, 4], [2, 7, 1]])
+@pytest.mark.parametrize("reach", [(0, 0), (7, 0), (8, 2), (0, 1), (3, 50)])
+def test_local_windows(reach, queries):
+    tensors = inputs("shared", sum(queries))
+    whole = PADDED[0].from_seqlens(queries, PADDING, LENGTHS, device=CPU)
+    check(tensors, whole.make_local_attention(*reach))
+    causal = biases.BlockDiagonalCausalLocalAttentionPaddedKeysMask
+    check(tensors, causal.from_seqlens_local(queries, PADDING, LENGTHS, reach[0] + 1).to(CPU))
 
 
 @pytest.mark.parametrize("window", [2**32 + 3, sys.maxsize])
@@ -90,9 +121,116 @@ def test_a_huge_local_window_sees_everything(window):
         assert_close(out, materialized(*tensors, whole))
 
 
-@pytest.mark.parametrize("bias", [None, biases.LowerTriangularFromBottomRightMask()])
-def test_plain_batches(bias):
-    check(inputs("shared", 4, 19, batch=2), bias)
+@pytest.mark.parametrize("queries", [1, 4])
+@pytest.mark.parametrize(
+    "bias",
+    [
+        None,
+        biases.LowerTriangularMask(),
+        biases.LowerTriangularFromBottomRightMask(),
+        biases.LowerTriangularFromBottomRightLocalAttentionMask(5),
+        biases.LocalAttentionFromBottomRightMask(5, 2),
+        biases.LocalAttentionFromBottomRightMask(50, 0),
+        biases.LocalAttentionFromBottomRightMask(50, 1),
+    ],
+)
+def test_plain_batches(bias, queries):
+    check(inputs("shared", queries, 19, batch=2), bias)
+
+
+@pytest.mark.parametrize(
+    ("layout", "stored"),
+    [
+        ("BMK", (2,)),
+        ("BMHK", (2, 3)),
+        ("BMHK", (1, 1)),
+        *(("shared", stored) for stored in [(2, 2, 3), (1, 2, 1), (2, 1, 3), (1, 1, 1)]),
+    ],
+)
+def test_tensor_biases(layout, stored):
+    tensors = inputs(layout, 4, 19, batch=2)
+    bias = torch.randn(*stored, 4, 19).masked_fill(torch.rand(4, 19) < 0.3, -torch.inf)
+    check(tensors, bias)
+    expanded = bias.expand(2, *tensors[0].shape[2:-1], 4, 19)
+    check(tensors, expanded)
+    check(tensors, biases.LowerTriangularMaskWithTensorBias(expanded))
+
+
+def test_a_bias_of_four_axes_serves_every_group():
+    tensors, bias = inputs("shared", 4, 19, batch=2), torch.randn(2, 3, 4, 19)
+    out = memory_efficient_attention_forward(*tensors, bias)
+    assert_close(out, materialized(*tensors, bias[:, None]))
+
+
+def test_values_of_another_head_size():
+    q, k, v = inputs("shared", 7)
+    check((q, k, v[..., :16]), PADDED[1].from_seqlens([2, 4, 1], PADDING, LENGTHS, device=CPU))
+
+
+@pytest.mark.parametrize(
+    ("op", "splits"),
+    [
+        (fmha.triton_splitk.FwOp, None),
+        (fmha.triton_splitk.FwOp_S1, 1),
+        (fmha.triton_splitk.FwOp_Map[48], 48),
+        (type("Tuned", (fmha.triton_splitk.FwOp_S2,), {"NUM_WARPS": 8}), 2),
+        (fmha.ck_splitk.FwOp_S4, 4),
+    ],
+)
+def test_a_split_k_op_sets_the_splits(op, splits, monkeypatch, compiled):
+    tensors = inputs("BMHK", 1)
+    expected = materialized(*tensors, None)
+    assert_close(compiled(memory_efficient_attention_forward)(*tensors, op=op), expected)
+    monkeypatch.setattr(ad, "split_k", mock.Mock(wraps=ad.split_k))
+    assert_close(memory_efficient_attention_partial(*tensors, op=(op, None))[0], expected)
+    assert ad.split_k.call_args.kwargs["num_splits"] == splits
+
+
+@pytest.mark.parametrize("stack", [list, torch.stack])
+@pytest.mark.parametrize("layout", ["BMHK", "shared"])
+def test_a_shared_prefix_merges_with_each_sequence_s_own_keys(layout, stack):
+    tensors = inputs(layout, 3)
+    prefix = PADDED[0].from_seqlens([2, 1], 48, [10, 0], device=CPU)
+    own = GAPPY[0].from_seqlens([1, 1, 1], [10, 40, 70, 96], [5, 0, 26], device=CPU)
+    parts = [memory_efficient_attention_partial(*tensors, bias) for bias in (prefix, own)]
+    outs, lses = map(stack, zip(*parts, strict=True))
+    out, lse = merge_attentions(outs, lses)
+    both = torch.maximum(prefix.materialize((3, 96)), own.materialize((3, 96)))
+    assert_close(out, materialized(*tensors, both))
+    assert_close(lse, scores_of(*tensors[:2], both).logsumexp(-1).float())
+    assert_close(merge_attentions(outs, lses, False, torch.float16), (out.half(), None))
+
+
+def test_merging_is_differentiable():
+    outs, lses = torch.randn(2, 1, 3, 2, 4).double(), torch.randn(2, 1, 2, 3).double()
+    assert torch.autograd.gradcheck(merge_attentions, [t.requires_grad_() for t in (outs, lses)])
+
+
+@pytest.mark.parametrize("lses", [[], [torch.zeros(1, 3, 2)], torch.zeros(2, 1, 2, 3)])
+def test_merging_refuses_parts_that_do_not_match(lses):
+    with pytest.raises(ad.InvalidInputError, match="`attn_split` and `lse_split` have parts"):
+        merge_attentions([torch.zeros(1, 3, 2, 4)], lses)
+
+
+def test_output_dtypes():
+    tensors = [tensor.bfloat16() for tensor in inputs("BMHK", 1)]
+    out = memory_efficient_attention_forward(*tensors)
+    assert out.dtype == torch.bfloat16
+    assert_close(memory_efficient_attention_partial(*tensors)[0], out.float())
+    wide = memory_efficient_attention_forward(*tensors, output_dtype=torch.float64)
+    assert_close(wide, out.double())
+
+
+@pytest.mark.parametrize("width", [D // 8 + 1, D // 4])
+def test_refuses_packed_caches_by_name(width):
+    cache = torch.zeros(1, 8, 3, width, dtype=torch.int32)
+    with pytest.raises(ad.InvalidInputError, match="packed int4 and row-wise fp8"):
+        memory_efficient_attention_forward(torch.zeros(1, 1, 3, D), cache, cache)
+
+
+def test_refuses_a_triangle_that_is_taller_than_wide():
+    with pytest.raises(ad.InvalidInputError, match="no more queries than keys"):
+        memory_efficient_attention_forward(*inputs("BMHK", 3, 2), biases.LowerTriangularMask())
 
 
 def test_a_shared_cache_is_passed_once_and_not_copied(monkeypatch):
@@ -119,10 +257,13 @@ def test_reads_the_lengths_tensor_and_no_padding(compiled):
     ("options", "message"),
     [
         ({"p": 0.1}, "`p` is"),
-        ({"op": fmha.triton_splitk.FwOp}, "`op` is"),
-        ({"output_dtype": torch.float64}, "`output_dtype` is"),
-        ({"attn_bias": biases.LowerTriangularMask()}, "is a LowerTriangularMask"),
-        ({"attn_bias": torch.zeros(1, 3, 3, 96)}, "is a Tensor"),
+        ({"op": fmha.cutlass.FwOp}, "`op` is cutlassF"),
+        ({"output_dtype": torch.int8}, "`output_dtype` is"),
+        ({"attn_bias": biases.BlockDiagonalMask.from_seqlens([3])}, "is a BlockDiagonalMask"),
+        ({"attn_bias": torch.zeros(1, 3, 3, 95)}, "expected a float tensor of shape"),
+        ({"attn_bias": torch.ones(1, 3, 3, 96).bool()}, "is torch.bool"),
+        ({"attn_bias": GAPPY[0].from_seqlens([3], [0, 97], [5])}, "97 keys"),
+        ({"attn_bias": PADDED[0].from_seqlens([1] * 2, 48, [1] * 2)}, "with 2 queries"),
         ({"attn_bias": PADDED[0].from_seqlens([1, 1], PADDING, [1, 1])}, "describes a batch"),
         ({"attn_bias": PADDED[0].from_seqlens([1] * 3, 16, [1] * 3)}, "3 x 16 keys"),
     ],
