@@ -16,6 +16,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
 
 _NAME_ATTRIBUTE = "_attn_implementation"
+_INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 
 
 class _Habits(NamedTuple):
@@ -29,6 +30,8 @@ class _Habits(NamedTuple):
     tests_for_sdpa: bool
     never_causal: bool
     """Its layers all have `is_causal = False`."""
+    passes_softcap: bool
+    passes_sinks: bool
 
 
 def _words(constant: object) -> Iterator[str]:
@@ -69,11 +72,13 @@ def _habits(module: str) -> _Habits:
     functions = [set(_words(code)) for code in codes]
     words = set().union(*functions)
     return _Habits(
-        calls_interface="ALL_ATTENTION_FUNCTIONS" in words,
+        calls_interface=_INTERFACE in words,
         builds_masks=any(w.startswith("create_") and w in vars(masking_utils) for w in words),
         has_class_table=any(type(m) is dict and isinstance(m.get("eager"), type) for m in members),
         tests_for_sdpa=any({_NAME_ATTRIBUTE, "sdpa"} <= function for function in functions),
         never_causal={flag for code in codes for flag in _stored_causality(code)} == {False},
+        passes_softcap=any({_INTERFACE, "softcap"} <= function for function in functions),
+        passes_sinks=any({_INTERFACE, "s_aux"} <= function for function in functions),
     )
 
 
@@ -113,11 +118,19 @@ def _is_built_in(model: type) -> bool:
     return any(base.__module__.startswith("transformers.models.") for base in model.__mro__)
 
 
+def _needs_more_than_sdpa(model: Any) -> bool:
+    """Whether it passes a cap or sinks, and runs on an attention whose mask is no matrix."""
+    habits = _habits_of(model)
+    any_mask = model._supports_flash_attn or model._supports_flex_attn
+    changes_scores = habits.passes_softcap or habits.passes_sinks
+    return bool(changes_scores and any_mask and not habits.tests_for_sdpa)
+
+
 def _objection(model: Any) -> str | None:
     habits = _habits_of(model)
     # Models from elsewhere often declare only this. Built-in ones have a reason to leave SDPA out.
     takes_any = model._supports_attention_backend and not _is_built_in(model)
-    if not (model._supports_sdpa or takes_any):
+    if not (model._supports_sdpa or takes_any or _needs_more_than_sdpa(model)):
         return f"{model.__name__} does not support SDPA"
     if habits.has_class_table or (habits.tests_for_sdpa and not habits.calls_interface):
         return f"{model.__name__} does not choose its attention through `AttentionInterface`"
@@ -128,6 +141,7 @@ class _Verdict(NamedTuple):
     objection: str | None
     tests_for_sdpa: bool
     never_causal: bool
+    needs_more_than_sdpa: bool
 
 
 @functools.cache
@@ -138,6 +152,7 @@ def _verdict(config: type) -> _Verdict:
         objection=objections[0] if objections and all(objections) else None,
         tests_for_sdpa=any(habit.tests_for_sdpa for habit in habits),
         never_causal=any(habit.never_causal for habit in habits),
+        needs_more_than_sdpa=bool(models) and all(map(_needs_more_than_sdpa, models)),
     )
 
 
@@ -156,6 +171,17 @@ def takes_us_for_eager(config: type) -> bool:
 @torch.compiler.assume_constant_result
 def has_no_causal_layer(config: type) -> bool:
     return _verdict(config).never_causal
+
+
+@torch.compiler.assume_constant_result
+def takes_a_lazy_mask(config: type) -> bool:
+    return _verdict(config).needs_more_than_sdpa
+
+
+def changes_to_scores(config: type) -> set[str]:
+    """Which of "softcap" and "sinks" the model's code can pass to its attention."""
+    habits = list(map(_habits_of, _models_of(config)))
+    return {name for name in ("softcap", "sinks") for h in habits if getattr(h, f"passes_{name}")}
 
 
 def objection_to_model(model: Any, config: type) -> str | None:

@@ -20,11 +20,12 @@ CAUSAL, SEQ2SEQ, BASE = "AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoMo
 VISION, SPEECH = "AutoModelForImageTextToText", "AutoModelForSpeechSeq2Seq"
 FAMILIES = {
     CAUSAL: "llama mistral qwen2 qwen3_moe phi3 gemma3_text gemma4_text gpt2 gpt_neox gpt_bigcode "
-    "opt cohere2 deepseek_v3 doge lfm2 mamba bert",
-    SEQ2SEQ: "t5 umt5 bart marian m2m_100 t5gemma2",
+    "opt cohere2 deepseek_v3 doge lfm2 mamba bert gemma2 vaultgemma gpt_oss granite_swa "
+    "mimo_v2_flash",
+    SEQ2SEQ: "t5 umt5 bart marian m2m_100 t5gemma t5gemma2",
     VISION: "llava paligemma gemma3 qwen2_vl mllama",
     SPEECH: "whisper moonshine",
-    BASE: "bert modernbert deberta-v2 vit clip siglip aimv2 wav2vec2",
+    BASE: "bert modernbert deberta-v2 vit clip siglip aimv2 wav2vec2 openai_privacy_filter",
 }
 AGREEING = [(auto, family) for auto, families in FAMILIES.items() for family in families.split()]
 COMPILED = [(CAUSAL, "llama"), (CAUSAL, "gemma4_text"), (SEQ2SEQ, "bart"), (VISION, "paligemma")]
@@ -35,8 +36,7 @@ REFUSED = [
     (CAUSAL, "mpt", NO_SDPA),
     (CAUSAL, "xglm", NO_SDPA),
     (CAUSAL, "git", NO_SDPA),
-    (CAUSAL, "gpt_oss", NO_SDPA),
-    (CAUSAL, "gemma2", f"{NO_SDPA}|uses `softcap`"),
+    (CAUSAL, "deepseek_v4", NO_SDPA),
     (CAUSAL, "deepseek_v32", "uses `indices`"),
     (SEQ2SEQ, "led", NO_SDPA),
     (SEQ2SEQ, "mvp", NO_SDPA),
@@ -138,7 +138,7 @@ def test_a_model_that_drops_queries_unless_the_name_is_sdpa(family, monkeypatch)
     assert_agree(models, compiled_forward, False, logits_to_keep=4)
     monkeypatch.setattr(ad, "split_k", mock.Mock(wraps=ad.split_k))
     assert_always_agree(models)
-    assert any(call.kwargs["kv_lens"] is not None for call in ad.split_k.call_args_list)
+    assert any(call.kwargs["kv_starts"] is not None for call in ad.split_k.call_args_list)
 
 
 class OwnConfig(transformers.PreTrainedConfig):

@@ -95,7 +95,8 @@ def test_generation(mask, cache, device, split_k):
     model = random_model().to(device)
     compare(model, generation(model, mask, cache_implementation=cache, disable_compile=True))
     decoding = [call for call in split_k.call_args_list if call.args[0].shape[2] == 1]
-    assert len(decoding) == (0 if mask == "holes" else 4 * LAYERS)
+    assert len(decoding) == 4 * LAYERS
+    assert {call.kwargs["bias"] is not None for call in decoding} == {mask == "holes"}
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -111,7 +112,7 @@ def test_beam_search(split_k):
     assert split_k.call_count == 4 * LAYERS
 
 
-@pytest.mark.parametrize(("queries", "calls"), [(3, LAYERS), (17, 0)])
+@pytest.mark.parametrize(("queries", "calls"), [(3, LAYERS), (32, LAYERS), (33, 0)])
 @torch.no_grad()
 def test_several_new_tokens_at_once(queries, calls, split_k):
     model, tokens = random_model(), torch.randint(1, 100, (2, queries))
@@ -218,7 +219,7 @@ def test_a_plain_prefill_needs_no_mask():
     assert create(config, torch.zeros(2, 6, 128), None, None) is None
 
 
-@pytest.mark.parametrize("option", [{"softcap": 30.0}, {"s_aux": torch.zeros(2)}])
+@pytest.mark.parametrize("option", [{"indices": torch.zeros(2)}, {"block_indices": torch.zeros(2)}])
 def test_refuses_options_that_sdpa_would_drop(option):
     attention = transformers.AttentionInterface()["attn_dispatch"]
     with pytest.raises(ad.InvalidInputError, match=f"uses `{next(iter(option))}`"):
