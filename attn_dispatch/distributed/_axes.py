@@ -53,8 +53,10 @@ def _tiled(
 
 def _decoding(cache: str) -> OpAxes:
     rows = {"kv_lens": "b", "kv_starts": "b", "page_table": "b."}
+    terms = {"bias": "bh..", "sinks": "h", "k_scale": "g", "v_scale": "g"}
+    options = {"causal", "num_splits", "window", "softcap", "fp8_cache", "value_head_size"}
     return OpAxes(
-        {"k": cache, "v": cache, "q": "bh..", **rows}, ("k", "v"), {"causal", "num_splits"}, False
+        {"k": cache, "v": cache, "q": "bh..", **rows, **terms}, ("k", "v"), options, False
     )
 
 
@@ -62,7 +64,7 @@ _PAIRS = {"q": "bhik.", "k_ij": "bhi..", "v_ij": "bhi..", "k_jk": "bhjk.", "v_jk
 _PAGED = _decoding("pgt.")
 _OPS = {
     "floyd": OpAxes(
-        {**_PAIRS, "mask": "bhik.", "bias": "bhik."},
+        {**_PAIRS, "mask": "bhik.", "bias": "bhik.", "lengths": "b"},
         tuple(_PAIRS),
         {"softcap", "dropout_p", "return_stats"},
     ),

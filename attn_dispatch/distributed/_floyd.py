@@ -20,6 +20,7 @@ from attn_dispatch._runtime.packing import pack
 from attn_dispatch._runtime.plan import row_sum
 from attn_dispatch.distributed._exchange import Pieces, exchange
 from attn_dispatch.distributed._layout import Layout
+from attn_dispatch.distributed._padding import Padding
 from attn_dispatch.distributed._ranges import chunks, take
 
 _PIVOTS, _COLUMNS = 2, 3
@@ -57,6 +58,9 @@ class _Blocks:
             named[name] = self.cut(name, tensor, columns)
             if name in self.groups:
                 named[name] = exchange(named[name], self.groups[name], *self._pieces(name, columns))
+        if "lengths" in named:  # They may not exceed the block's own sizes.
+            sizes = (*named["q"].shape[2:4], named["k_ij"].shape[3])
+            named["lengths"] = named["lengths"].clamp(max=max(sizes))
         return pack("floyd", named | self.options, self.gradients, self.backend)
 
     def scatter(self, name: str, grad: Tensor, columns: range) -> Tensor:
@@ -152,8 +156,12 @@ def _seeds(layout: Layout, mesh: DeviceMesh, steps: int) -> Tensor:
 
 def needs_blocks(layout: Layout, local: Mapping[str, Any]) -> bool:
     """Whether a plain call on the local tensors would not do."""
+    if layout.spec.name != "floyd":
+        return False
     exchanged = any(a.exchanged_on() is not None for a in layout.arguments.values())
-    return layout.spec.name == "floyd" and (exchanged or bool(local.get("dropout_p")))
+    return exchanged or bool(
+        local.get("dropout_p") or ("lengths" in layout.arguments and layout.dims("i"))
+    )
 
 
 def attend(
@@ -161,7 +169,10 @@ def attend(
 ) -> tuple[Tensor, ...]:
     blocks = _Blocks(layout, mesh, local, backend)
     seeds = _seeds(layout, mesh, len(blocks.columns)) if local.get("dropout_p") else None
-    out, lse, *row_max = _BlockwiseFloyd.apply(blocks, seeds, *map(local.get, layout.arguments))
+    padding = Padding(layout, local["lengths"]) if "lengths" in layout.arguments else None
+    local = local if padding is None else padding.cleared(local)
+    results = _BlockwiseFloyd.apply(blocks, seeds, *map(local.get, layout.arguments))
+    out, lse, *row_max = results if padding is None else padding.finished(results)
     if row_max:
         return out, row_max[0], row_sum(lse.detach(), row_max[0])
     return (out, lse) if local.get("return_lse") else (out,)

@@ -77,7 +77,7 @@ class Layout:
         whole = binding.Call(spec, stand_ins)
         self.whole = Arguments(whole, describe_call(whole))
         self.op_axes.require(self.whole.problem)
-        given = {n: named[n] for n in self.op_axes.tensors if named.get(n) is not None}
+        given = {n: named[n] for n in self.op_axes.tensors if n in self.whole.tensor_names}
         self.extents = {
             letter: size
             for name in spec.names("value")

@@ -43,6 +43,12 @@ class FloydArgs(NamedTuple):
         later = torch.maximum(first[:, None], second)
         return later[..., None] >= self.lengths.view(-1, 1, 1, 1, 1)
 
+    def cleared(self, pairs: Tensor) -> Tensor:
+        """A 5-D tensor with 0 in its padding, where it or its gradient may hold NaN."""
+        if self.lengths is None:
+            return pairs
+        return pairs.masked_fill(self.padding(*pairs.shape[2:4]), 0)
+
 
 def normalize(
     q: Tensor,
@@ -89,13 +95,8 @@ def check_values(args: FloydArgs, names: Collection[str]) -> None:
     checks.check_range("lengths", args.lengths, max(args.score_shape[2:]), "the number of nodes")
 
 
-def _cleared(args: FloydArgs, pairs: Tensor) -> Tensor:
-    """With 0 in the padding, which may hold NaN, as its gradient may."""
-    return pairs if args.lengths is None else pairs.masked_fill(args.padding(*pairs.shape[2:4]), 0)
-
-
 def scores(args: FloydArgs) -> Tensor:
-    q, k_ij, k_jk = (_cleared(args, pairs) for pairs in (args.q, args.k_ij, args.k_jk))
+    q, k_ij, k_jk = (args.cleared(pairs) for pairs in (args.q, args.k_ij, args.k_jk))
     s = torch.einsum("bhikd,bhijd->bhikj", q, k_ij) + torch.einsum("bhikd,bhjkd->bhikj", q, k_jk)
     s = capped(args.scale * s, args.softcap)
     if args.bias is not None:
@@ -111,9 +112,9 @@ def dense(args: FloydArgs) -> tuple[Tensor, Tensor]:
     if args.seed is not None:
         keep = dropout.keep_mask(args.seed, args.dropout_p, [range(n) for n in weights.shape])
         weights = weights * keep / (1 - args.dropout_p)
-    along_i = torch.einsum("bhikj,bhijd->bhikd", weights, _cleared(args, args.v_ij))
-    along_k = torch.einsum("bhikj,bhjkd->bhikd", weights, _cleared(args, args.v_jk))
-    return _cleared(args, along_i + along_k), lse
+    along_i = torch.einsum("bhikj,bhijd->bhikd", weights, args.cleared(args.v_ij))
+    along_k = torch.einsum("bhikj,bhjkd->bhikd", weights, args.cleared(args.v_jk))
+    return args.cleared(along_i + along_k), lse
 
 
 def visible(args: FloydArgs, rows: Tensor) -> Tensor:

@@ -165,7 +165,7 @@ def visible(args: SplitKArgs, rows: Tensor) -> Tensor:
     return (starts <= keys) & (keys <= last)
 
 
-def _dequantized(cache: Tensor, scale: Tensor | float | None, dtype: torch.dtype) -> Tensor:
+def dequantized(cache: Tensor, scale: Tensor | float | None, dtype: torch.dtype) -> Tensor:
     if cache.dtype != FP8:
         return cache
     factor = scale[:, None, None] if isinstance(scale, Tensor) else 1 if scale is None else scale
@@ -174,7 +174,7 @@ def _dequantized(cache: Tensor, scale: Tensor | float | None, dtype: torch.dtype
 
 def dense(args: SplitKArgs, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
     q, bias, rows = args.q, args.bias, query_rows(args.q, rows)
-    k, v = _dequantized(args.k, args.k_scale, q.dtype), _dequantized(args.v, args.v_scale, q.dtype)
+    k, v = dequantized(args.k, args.k_scale, q.dtype), dequantized(args.v, args.v_scale, q.dtype)
     if args.page_table is not None:
         pages = args.page_table.clamp(0, k.shape[0] - 1)
         k, v = (cache[pages].transpose(1, 2).flatten(2, 3) for cache in (k, v))
