@@ -32,10 +32,10 @@ def _kernels() -> Iterator[Kernel]:
     yield _floyd(
         direction="forward",
         run=floyd.forward,
-        options={"mask", "return_lse", "return_stats"},
+        options={"mask", "lengths", "return_lse", "return_stats"},
         deterministic=True,
     )
-    yield _floyd(direction="backward", run=floyd.backward, options={"mask"})
+    yield _floyd(direction="backward", run=floyd.backward, options={"mask", "lengths"})
     for op, options in _TILED_OPTIONS.items():
         yield _tiled(
             op=op,
@@ -59,7 +59,8 @@ def _kernels() -> Iterator[Kernel]:
         dtypes=_HALVES,
         head_sizes=range(1, 513),
         # The vendor chooses its own splits, and every `num_splits` has the same result.
-        options={"kv_lens", "kv_starts", "page_table", "causal", "num_splits", "return_lse"},
+        options={"kv_lens", "kv_starts", "page_table", "causal", "num_splits", "return_lse"}
+        | {"window", "sinks"},
         deterministic=True,
         check=limits.check_split_k,
     )

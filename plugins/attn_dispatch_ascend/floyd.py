@@ -32,14 +32,14 @@ class _Call:
     def __init__(self, args: FloydArgs) -> None:
         self.rows, self.columns, pivots, channels = floyd_padded_sizes(args)
         self.keys_and_values = (
-            *(_padded(t, self.rows, pivots, channels) for t in (args.k_ij, args.v_ij)),
-            *(_padded(t, pivots, self.columns, channels) for t in (args.k_jk, args.v_jk)),
+            *(_padded(args.cleared(t), self.rows, pivots, channels) for t in args[1:3]),
+            *(_padded(args.cleared(t), pivots, self.columns, channels) for t in args[3:5]),
         )
         self.channels = channels
         self.excluded: Tensor | None = None
         self.empty: Tensor | None = None
-        batch, _, rows, _, real_pivots = args.score_shape
-        if args.mask is None and pivots == real_pivots:
+        batch, _, rows, columns, real_pivots = args.score_shape
+        if args.mask is None and args.lengths is None and pivots == real_pivots:
             return
         # The vendor does not broadcast, so the mask is written out. Padded rows come out as
         # empty, which leaves them unmasked.
@@ -47,8 +47,13 @@ class _Call:
         visible[:, :, :rows, :, :real_pivots] = (
             True if args.mask is None else args.mask[:, :1, :, :1]
         )
+        if args.lengths is not None:
+            visible &= ~args.padding(self.rows, pivots).mT
         self.excluded, empty = conventions.split_mask(visible)
-        self.empty = None if args.mask is None else empty[:, :, :rows]
+        if args.lengths is not None:
+            self.empty = empty[:, :, :rows] | args.padding(rows, columns)
+        elif args.mask is not None:
+            self.empty = empty[:, :, :rows]
 
     def like_q(self, tensor: Tensor) -> Tensor:
         return _padded(tensor, self.rows, self.columns, self.channels)
@@ -57,7 +62,7 @@ class _Call:
 def forward(problem: Problem, args: FloydArgs, result: Result) -> None:
     call = _Call(args)
     max_lanes, sum_lanes, out = torch.ops.npu.npu_fused_floyd_attention(
-        call.like_q(signed(args.q, args.scale)),
+        call.like_q(signed(args.cleared(args.q), args.scale)),
         *call.keys_and_values,
         atten_mask=call.excluded,
         scale_value=vendor_scale(args.scale),

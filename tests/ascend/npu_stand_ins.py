@@ -183,6 +183,8 @@ def npu_fused_infer_attention_score(
     num_key_value_heads=0,
     sparse_mode=0,
     block_size=0,
+    pre_tokens=2**31 - 1,
+    next_tokens=2**31 - 1,
 ):
     _check_operands(HALVES, scale, query, key, value)
     assert key.shape == value.shape and softmax_lse_flag
@@ -202,7 +204,8 @@ def npu_fused_infer_attention_score(
     assert list(actual_seq_lengths) == [sq] * b and len(lengths) == b
     assert all(0 < length <= k.shape[2] for length in lengths), f"lengths {lengths}"
     if sparse_mode:
-        assert sparse_mode == 3 and atten_mask.shape == (2048, 2048)
+        assert sparse_mode in (3, 4) and atten_mask.shape == (2048, 2048)
+        assert sq > 1, "a single query ignores the mode and its band"
         assert torch.equal(atten_mask, torch.arange(2048) > torch.arange(2048)[:, None])
     else:
         assert atten_mask is None, "the only mask modelled is the causal one"
@@ -210,8 +213,9 @@ def npu_fused_infer_attention_score(
     outs, lses = [], []
     for row, length in enumerate(lengths):
         keys, values = (t[row, :, :length].repeat_interleave(n // kv_heads, 0) for t in (k, v))
-        late = torch.arange(length) > torch.arange(length - sq, length)[:, None]
-        scores = _masked(q[row].float() @ keys.float().mT * scale, late if sparse_mode else None)
+        ahead = torch.arange(length) - torch.arange(length - sq, length)[:, None]
+        hidden = (ahead > next_tokens) | (-ahead > pre_tokens) if sparse_mode == 4 else ahead > 0
+        scores = _masked(q[row].float() @ keys.float().mT * scale, hidden if sparse_mode else None)
         weights, peak, total = _softmax(scores, query.dtype)
         outs.append(weights @ values.float() / total[..., :1])
         lses.append((peak + total.log())[..., :1].nan_to_num(math.inf))

@@ -8,19 +8,21 @@ from attn_dispatch.testing import cells, run_cell
 
 # Any other refusal, such as one for the cost of padding, would leave cases silently unchecked.
 REFUSALS = {
-    "floyd": r"not torch.float(32|64)|`(bias|softcap|dropout_p|lengths)`|varies over [HK]",
+    "floyd": r"not torch.float(32|64)|`(bias|softcap|dropout_p)`|varies over [HK]",
     "block_sparse": r"not torch.float64",
     "sliding_tile": r"not torch.float64",
     "sliding_chunk_2d": r"not torch.float64|`(rel|global)_bias`",
-    "split_k": r"not torch.float(32|64)|`(window|softcap|bias|sinks|fp8_cache|value_head_size)`",
+    "split_k": r"not torch.float(32|64)|`(softcap|bias|fp8_cache|value_head_size)`",
 }
 SHARED = "plain heads_inside misaligned large_logits negative_scale zero_scale head_size_20"
 MUST_RUN = {
-    "floyd": "npu_shape padded_batch mask_pivots many_rows many_columns known_masked_mean",
+    "floyd": "npu_shape padded_batch mask_pivots many_rows many_columns known_masked_mean "
+    "lengths lengths_unequal_axes lengths_all_zero lengths_long_columns",
     "block_sparse": "uneven_rows variable_sizes nothing_chosen grouped_shared_mask",
     "sliding_tile": "raster text text_first ragged_raster ragged_text_first grouped_heads",
     "sliding_chunk_2d": "ragged exact cyclic globals longformer",
-    "split_k": "nan_past_lengths left_padding causal paged paged_causal expanded_heads",
+    "split_k": "nan_past_lengths left_padding causal paged paged_causal expanded_heads "
+    "window window_alone window_one_query window_paged window_prefill sinks sinks_extreme",
 }
 
 

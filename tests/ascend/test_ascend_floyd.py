@@ -6,7 +6,7 @@ from npu_checks import assert_conforms
 
 import attn_dispatch as ad
 from attn_dispatch.testing import Maker, dense
-from attn_dispatch.testing.cases.floyd import NAMES, operands
+from attn_dispatch.testing.cases.floyd import NAMES, operands, with_lengths
 
 FORWARD, BACKWARD = "npu_fused_floyd_attention", "npu_fused_floyd_attention_backward"
 
@@ -45,6 +45,10 @@ def test_the_vendors_example_gives_output_max_sum_and_five_gradients(npu, make):
     torch.testing.assert_close(row_sum, exact_sum.float(), rtol=1e-5, atol=0)
     for result, wanted in zip((out, *grads), (exact_out, *exact_grads), strict=True):
         assert (result - wanted).norm() < torch.finfo(torch.bfloat16).eps * wanted.norm()
+
+
+def test_lengths_combine_with_a_mask_that_empties_rows(npu):
+    assert_conforms("floyd", lambda m: with_lengths(with_empty_rows(m), m.ints([4, 6])))
 
 
 def test_aligned_operands_are_not_copied_and_get_no_mask(npu, make):

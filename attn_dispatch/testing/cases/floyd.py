@@ -127,7 +127,7 @@ def _lengths_cases() -> Iterator[Case]:
     yield Case("lengths", _changing_lengths, quick=True, replay=True)
     yield _ragged("nan_gradient", lambda m: projected(m, 3, 2, 7, 64), [4, 0, 1], lse_gradient=True)
     yield _ragged("unequal_axes", lambda m: operands(m, 4, 1, 3, 9, 21), [2, 5, 13, 21], **half)
-    yield _ragged("long_rows", lambda m: operands(m, 3, 1, 131, 2, 5), [131, 65, 3], **half)
+    yield _ragged("long_rows", lambda m: operands(m, 3, 1, 131, 2, 5, 32), [131, 65, 3], **half)
     yield _ragged("long_columns", lambda m: operands(m, 3, 1, 2, 131, 5), [128, 64, 1], **half)
     yield _ragged("many_pivots", lambda m: operands(m, 3, 1, 2, 3, 300), [257, 128, 2], **half)
     yield _ragged("all_zero", _with(), [0, 0], **half)
