@@ -1,14 +1,19 @@
 """`floydnet.pivotal_attention` on the `floyd` op."""
 
+import importlib
 import math
+import sys
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import attn_dispatch as ad
 
-__all__ = ["pivotal_attention"]
+__all__ = ["Patch", "padded_pivotal_attention", "patch", "pivotal_attention"]
 
+_NAME = "pivotal_attention"
 # FloydNet gives a dropped pivot the score `-inf`, a finite number. From here on its weight is 0.
 _LEAST_INF = 1e4
 # Added to a number whose neighbours lie this far apart, ordinary scores are rounded away.
@@ -37,16 +42,89 @@ def pivotal_attention(
         inf: Minus the score of a dropped pivot; at least 1e4.
         softmax_cap: If positive, scores become `softmax_cap * tanh(s / softmax_cap)`.
     """
+    tensors = q_ik, k_ij, v_ij, k_jk, v_jk
+    return _attend(tensors, attn_mask, dropout, scale, inf, softmax_cap, skip_padding=False)
+
+
+def padded_pivotal_attention(
+    q_ik: Tensor,
+    k_ij: Tensor,
+    k_jk: Tensor,
+    v_ij: Tensor,
+    v_jk: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout: float = 0.0,
+    scale: float | None = None,
+    inf: float = 1e9,
+    softmax_cap: float = -1,
+) -> Tensor:
+    """`pivotal_attention` for batches of graphs that are padded at their ends.
+
+    The nodes after the last pivot that a boolean `attn_mask` leaves to a graph are its padding.
+    They are skipped: a pair with one of them gets 0, and the other pairs are not affected.
+    """
+    tensors = q_ik, k_ij, v_ij, k_jk, v_jk
+    return _attend(tensors, attn_mask, dropout, scale, inf, softmax_cap, skip_padding=True)
+
+
+class Patch:
+    """Undoes `patch`, on `remove()` or at the end of a `with` block."""
+
+    def __init__(self, replaced: list[tuple[dict[str, Any], Callable[..., Tensor]]]) -> None:
+        self._replaced = replaced
+
+    def remove(self) -> None:
+        while self._replaced:
+            namespace, function = self._replaced.pop()
+            namespace[_NAME] = function
+
+    def __enter__(self) -> "Patch":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+
+def patch(*, skip_padding: bool = False) -> Patch:
+    """Put ours in place of `pivotal_attention`, in `floydnet` and in modules that imported it.
+
+    `skip_padding` chooses `padded_pivotal_attention`.
+    """
+    home = importlib.import_module("floydnet.functional").__name__
+    ours = padded_pivotal_attention if skip_padding else pivotal_attention
+    replaced: list[tuple[dict[str, Any], Any]] = []
+    for name, module in list(sys.modules.items()):
+        namespace = getattr(module, "__dict__", {})  # Asking a lazy module would make it import.
+        held = namespace.get(_NAME)
+        in_package = name.partition(".")[0] == "floydnet" and held is not None
+        if in_package or getattr(held, "__module__", None) == home:
+            replaced.append((namespace, held))
+            namespace[_NAME] = ours
+    return Patch(replaced)
+
+
+def _attend(
+    tensors: tuple[Tensor, ...],
+    attn_mask: Tensor | None,
+    dropout: float,
+    scale: float | None,
+    inf: float,
+    softmax_cap: float,
+    *,
+    skip_padding: bool,
+) -> Tensor:
+    q_ik, k_ij, v_ij, k_jk, v_jk = tensors
     if q_ik.ndim != 5 or k_ij.ndim != 5:
         raise ad.InvalidInputError(
             f"`q_ik` and `k_ij` have shapes {list(q_ik.shape)} and {list(k_ij.shape)}; "
             "expected [B,H,I,K,D] and [B,H,I,J,D]."
         )
-    keep = bias = None
+    keep = bias = lengths = None
     if attn_mask is not None:
         _check_mask(attn_mask, [*q_ik.shape[:4], k_ij.shape[3]])
         if attn_mask.dtype == torch.bool:
             keep, uniform = _kept_pivots(attn_mask, inf)
+            lengths = _node_counts(attn_mask, q_ik, k_ij.shape[3]) if skip_padding else None
         else:
             bias, uniform = _centred_bias(attn_mask, q_ik.dtype)
         # A zero query weighs all pivots alike, under dropout and the cap too.
@@ -59,6 +137,7 @@ def pivotal_attention(
         v_jk,
         mask=keep,
         bias=bias,
+        lengths=lengths,
         softcap=None if softmax_cap <= 0 else softmax_cap,
         dropout_p=dropout,
         scale=1 / math.sqrt(2 * max(q_ik.shape[4], 1)) if scale is None else scale,
@@ -84,6 +163,20 @@ def _kept_pivots(dropped: Tensor, inf: float) -> tuple[Tensor, Tensor]:
         )
     fully_masked = dropped.all(-1, keepdim=True)
     return dropped == fully_masked, fully_masked
+
+
+def _node_counts(dropped: Tensor, q_ik: Tensor, pivots: int) -> Tensor | None:
+    """Each graph's last pivot that some pair sees, counted from 1. Nothing synchronises."""
+    if q_ik.shape[2] != pivots or q_ik.shape[3] != pivots:
+        raise ad.InvalidInputError(
+            f"`q_ik` has shape {list(q_ik.shape)}, with {pivots} pivots; expected I = K = J, since "
+            "padding is found among the pivots. Use `pivotal_attention`."
+        )
+    if not pivots:
+        return None
+    unseen = dropped[(None,) * (5 - dropped.ndim)].all((1, 2, 3))
+    numbers = torch.arange(1, pivots + 1, dtype=torch.int32, device=dropped.device)
+    return torch.where(unseen, 0, numbers).amax(-1).expand(len(q_ik))
 
 
 def _centred_bias(mask: Tensor, score_dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -1,12 +1,14 @@
 import copy
 import math
+import sys
+import types
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import attn_dispatch as ad
-from attn_dispatch.compat.floydnet import pivotal_attention
+from attn_dispatch.compat.floydnet import padded_pivotal_attention, patch, pivotal_attention
 
 floydnet = pytest.importorskip("floydnet")
 
@@ -36,6 +38,7 @@ def padding(sizes, device="cpu"):
 
 def test_signature(signature_of):
     assert signature_of(pivotal_attention) == signature_of(floydnet.pivotal_attention)
+    assert signature_of(padded_pivotal_attention) == signature_of(pivotal_attention)
 
 
 @pytest.mark.parametrize("options", [{}, {"scale": 0.7, "softmax_cap": 1.5}, {"softmax_cap": 0}])
@@ -126,7 +129,7 @@ def test_compiles_for_any_size(additive, compiled, with_gradients):
         assert_close(with_gradients(function, tensors, mask), expected)
 
 
-def test_a_block_trains_to_the_same_losses(device, monkeypatch):
+def test_a_block_trains_to_the_same_losses(device):
     x, target = torch.randn(2, 3, 20, 20, 64, device=device)
     mask = padding([20, 13, 7], device)
     start = floydnet.PivotalAttentionBlock(64, 2).to(device)
@@ -143,9 +146,65 @@ def test_a_block_trains_to_the_same_losses(device, monkeypatch):
             yield loss.item()
 
     theirs = list(losses())
-    monkeypatch.setattr(floydnet.transformer, "pivotal_attention", pivotal_attention)
-    assert list(losses()) == pytest.approx(theirs, rel=1e-5)
+    with patch():
+        assert list(losses()) == pytest.approx(theirs, rel=1e-5)
     assert theirs[-1] < 0.9 * theirs[0]
+
+
+def test_patch_reaches_every_holder_and_is_undone(monkeypatch):
+    theirs = floydnet.pivotal_attention
+    user, stranger = types.ModuleType("user"), types.ModuleType("stranger")
+    user.pivotal_attention = user.original = theirs
+    stranger.pivotal_attention = print
+    for module in (user, stranger):
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+
+    def held():
+        return {
+            m.pivotal_attention for m in (floydnet, floydnet.functional, floydnet.transformer, user)
+        }
+
+    with patch() as outer:
+        assert held() == {pivotal_attention}
+        assert (user.original, stranger.pivotal_attention) == (theirs, print)
+        with patch(skip_padding=True):
+            assert floydnet.transformer.pivotal_attention is padded_pivotal_attention
+            assert pivotal_attention is not padded_pivotal_attention  # As this module imported it.
+        assert held() == {pivotal_attention}
+        outer.remove()
+        assert held() == {theirs}
+    assert held() == {theirs}
+
+
+@pytest.mark.parametrize("pivots_only", [False, True])
+def test_skipping_padding_leaves_real_pairs_and_their_gradients_as_they_were(pivots_only):
+    mask = padding([9, 4, 1])
+    real = ~mask[:, 0, :, 0, :, None]
+    mask = mask[:, :, :1] if pivots_only else mask
+    blocks = [floydnet.PivotalAttentionBlock(16, 2).double() for _ in range(2)]
+    for block in blocks:
+        for weight in (block.c_proj.weight, block.c_mix.weight):
+            torch.nn.init.normal_(weight, std=0.3)
+    x = torch.randn(3, 9, 9, 16, dtype=torch.float64, requires_grad=True)
+
+    def results():
+        out = blocks[1](blocks[0](x, mask), mask) * real
+        return out, torch.autograd.grad(out.square().sum(), [x, *blocks[0].parameters()])
+
+    theirs = results()
+    with patch(skip_padding=True):
+        assert_close(results(), theirs)
+
+
+def test_skipped_padding_may_hold_nan_and_compiles(compiled):
+    mask = padding([5, 2])
+    absent = mask[:, :, :, 0, :, None]
+    tensors = [torch.randn(B, H, 5, 5, D) for _ in range(5)]
+    expected = floydnet.pivotal_attention(*tensors, mask).masked_fill(absent, 0)
+    spoiled = [tensor.masked_fill(absent, math.nan) for tensor in tensors]
+    assert_close(compiled(padded_pivotal_attention)(*spoiled, mask), expected)
+    with pytest.raises(ad.InvalidInputError, match="expected I = K = J"):
+        padded_pivotal_attention(*inputs(), dropped(PIVOTS))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
