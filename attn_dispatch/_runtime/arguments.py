@@ -74,7 +74,7 @@ class Arguments:
             value = fields[place]
             if arg.role == "seed":
                 fields[place] = dropout.draw_seed(self.device) if seed is None else seed
-            else:
+            elif value is not None:
                 tensor = (
                     value if isinstance(value, Tensor) else indices.from_literal(arg.name, value)
                 )

@@ -28,7 +28,7 @@ from attn_dispatch._runtime.validation import describe_call
 from attn_dispatch._select import override, registry, selector
 from attn_dispatch._select.override import BackendNames, requested
 
-_SCALARS = {type(None), bool, int, float, str}
+_SCALARS = {bool, int, float, str}
 _grad_enabled = torch.is_grad_enabled
 _compiling = torch.compiler.is_dynamo_compiling
 
@@ -58,7 +58,9 @@ def call(op: str, /, *args: Any, backend: BackendNames | None = None, **kwargs: 
     rough: list[Any] = [op, requested(backend), _grad_enabled(), deterministic(), *kwargs]
     tensors = []
     for value in values:
-        if isinstance(value, Tensor):
+        if value is None:
+            rough.append(None)
+        elif isinstance(value, Tensor):
             tensors.append(value)
             rough.append(value.numel())
         elif type(value) in _SCALARS:

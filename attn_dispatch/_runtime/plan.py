@@ -78,8 +78,8 @@ def _layout(like: Tensor) -> _Layout:
     return tuple(like.shape), dense_strides(like), like.dtype
 
 
-def _strides(tensors: Iterable[Tensor]) -> Hashable:
-    return tuple([tensor.stride() for tensor in tensors])
+def _strides(tensors: Iterable[Tensor | None]) -> Hashable:
+    return tuple([tensor.stride() for tensor in tensors if tensor is not None])
 
 
 class Plan(Arguments):
@@ -192,7 +192,8 @@ class Plan(Arguments):
         """The problem that is true of saved tensors, which hooks may give back in other strides."""
         strides = _strides(self.tensors_of(args))
         if strides not in self._problems:
-            relaid = self.with_tensors(tuple(map(meta_like, self.tensors_of(args))))
+            twins = [None if t is None else meta_like(t) for t in self.tensors_of(args)]
+            relaid = self.with_tensors(tuple(twins))
             self._problems[strides] = dataclasses.replace(self.problem, args=relaid, memo={})
         return self._problems[strides]
 

@@ -24,6 +24,7 @@ DTYPES = {
     "fp32": torch.float32,
     "fp64": torch.float64,
 }
+_TENSOR_DTYPES = DTYPES | {"fp8": torch.float8_e4m3fn}
 
 Op = Annotated[str, typer.Argument(metavar="OP", help="The op's name.")]
 Words = Annotated[
@@ -32,7 +33,8 @@ Words = Annotated[
         metavar="[NAME=VALUE]...",
         help="The op's arguments: tensors as shapes (q=2x8x4096x64) or as files saved by torch "
         "(block_mask=@mask.pt), the rest as values (window=3x3x5, order=raster, kv_lens=[9,70]). "
-        "A missing key or value tensor is shaped like the one before. Default: a small example.",
+        "A shape may end in a dtype (k=2x8x4096x64:fp8). A missing key or value tensor is like the "
+        "one before. Default: a small example.",
     ),
 ]
 _HEAD_SIZE = 64
@@ -82,8 +84,15 @@ def _load(name: str, path: Path) -> Tensor:
 def _tensor(name: str, role: str, text: str, dtype: torch.dtype) -> Any:
     if text.startswith("@"):
         return _load(name, Path(text[1:]))
+    text, colon, suffix = text.partition(":")
+    if colon:
+        if suffix not in _TENSOR_DTYPES:
+            raise checks.wrong(name, f"has the dtype {suffix!r}", " or ".join(_TENSOR_DTYPES))
+        dtype = _TENSOR_DTYPES[suffix]
     value = _value(text)
-    if role == "index" and "x" not in text:
+    if role == "factor" and isinstance(value, list):
+        return torch.tensor([checks.number(name, factor) for factor in value], dtype=torch.float32)
+    if role in ("index", "factor") and "x" not in text:
         return value
     shape = value if isinstance(value, tuple | list) else (value,)
     if not all(checks.is_integer(size) and size >= 0 for size in shape):

@@ -8,6 +8,7 @@ import typer
 import attn_dispatch
 from attn_dispatch._contract import checks
 from attn_dispatch._contract.device import KNOWN_DEVICES, Device
+from attn_dispatch._contract.tensors import is_quantized
 from attn_dispatch._runtime import binding
 from attn_dispatch._select import registry
 from attn_dispatch.cli import _arguments
@@ -40,7 +41,7 @@ def explain(
     spec = registry.op_spec(op)
     named = binding.bind(spec, (), _arguments.build(spec, words, _arguments.parse_dtype(dtype)))
     for name in spec.names("value", "bias") if train else ():
-        if name in named and named[name].is_floating_point():
+        if name in named and named[name].is_floating_point() and not is_quantized(named[name]):
             named[name].requires_grad_()
     before = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(deterministic)

@@ -41,6 +41,7 @@ def test_info_gives_the_cause_and_fix_of_an_absent_backend(run):
     assert {r["backward"] for r in report["ops"] if r["device"].startswith("cpu")} == {"reference"}
 
 
+DECODE = "split_k q=2x8x1x64"
 VIDEO = "sliding_tile q=1x24x69120x128 canvas=18x48x80 tile=6x8x8 window=3x3x5 order=tile"
 
 
@@ -62,6 +63,11 @@ VIDEO = "sliding_tile q=1x24x69120x128 canvas=18x48x80 tile=6x8x8 window=3x3x5 o
             "page_table",
         ),
         ("block_sparse q=1x2x4096x128 block_size=32 --device h100", "forward reference: chosen"),
+        ("floyd q=2x1x9x9x64 lengths=[9,4] bias=9x1x9 --device cpu --train", "lengths"),
+        (f"{DECODE} k=2x2x99x64:fp8 k_scale=0.5 v_scale=[1,2] --device 910b", "`fp8_cache`"),
+        (f"{DECODE} k=2x2x99x64:fp8 k_scale=0.5 --device cpu --train", "backward reference"),
+        (f"{DECODE} k=2x2x99x64 v=2x2x99x32 bias=8x1x99:fp32 --device cpu", "value_head_size"),
+        (f"{DECODE} k=2x2x99x64 window=7 sinks=8 --device 910b", "forward ascend: chosen"),
     ],
 )
 def test_explain(run, line, expected):
@@ -81,6 +87,8 @@ def test_explain_fails_when_nothing_can_serve(run):
         ("info --jsn", "No such option"),
         ("explain", "Missing argument"),
         ("explain floid", "Did you mean 'floyd'"),
+        (f"explain {DECODE} k=2x2x9x64:int4", "`k` has the dtype 'int4'"),
+        (f"explain {DECODE} k=2x2x9x64:fp8 k_scale=[1,None]", "`k_scale` is None"),
         ("explain floyd q", "expected NAME=VALUE"),
         ("explain floyd q=big", "a shape such as"),
         ("explain split_k q=[]", "`q` has shape []"),
