@@ -11,7 +11,12 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.plugin import unexpanded
-from attn_dispatch_triton.triton_private import DirectLaunch, direct_launch, parameter_names
+from attn_dispatch_triton.triton_private import (
+    DirectLaunch,
+    any_alignment,
+    direct_launch,
+    parameter_names,
+)
 
 # The width of a vector load, and the pointer alignment that Triton specialises on.
 VECTOR_BYTES = 16
@@ -51,7 +56,7 @@ class Launch:
                 bits |= argument
             addresses.append(argument)
         # Only the kernel that was specialised for aligned pointers is kept.
-        all_aligned = bits % VECTOR_BYTES == 0
+        all_aligned = bits % VECTOR_BYTES == 0 or self._aligned_where_it_matters(tensors)
         if all_aligned and self.direct is not None:
             self.direct(addresses)
             return
@@ -65,6 +70,14 @@ class Launch:
             if all_aligned and compiled is not None and self._compiled is None:
                 self._compiled = compiled
                 self.direct = direct_launch(self.kernel, compiled, self.grid, self.fixed)
+
+    def _aligned_where_it_matters(self, tensors: tuple[Any, ...]) -> bool:
+        """Small tensors are often slices, such as one layer's scale, and a kernel may allow it."""
+        names, exempt = parameter_names(self.kernel), any_alignment(self.kernel)
+        return names is not None and all(
+            name in exempt or not isinstance(t, Tensor) or t.data_ptr() % VECTOR_BYTES == 0
+            for name, t in zip(names, tensors, strict=False)
+        )
 
 
 def row_alignment(head_size: int, dtype: torch.dtype) -> int:

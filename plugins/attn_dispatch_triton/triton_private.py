@@ -16,6 +16,11 @@ def parameter_names(kernel: Any) -> Sequence[str] | None:
     return getattr(kernel, "arg_names", None)
 
 
+def any_alignment(kernel: Any) -> Sequence[str]:
+    """The parameters whose alignment `kernel` is not compiled for."""
+    return getattr(kernel, "do_not_specialize_on_alignment", ())
+
+
 def direct_launch(
     kernel: Any, compiled: Any, grid: tuple[int, ...], fixed: Mapping[str, Any]
 ) -> DirectLaunch | None:

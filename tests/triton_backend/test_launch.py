@@ -76,6 +76,15 @@ def test_aligned_calls_after_the_first_skip_the_jit(driver):
     assert kernel.last[9:] == (tensor.data_ptr(), descriptor, 7, 64)
 
 
+def test_a_tensor_that_may_have_any_alignment_skips_the_jit_too(driver):
+    kernel, tensor = Recorder(), torch.zeros(8)
+    kernel.do_not_specialize_on_alignment = ["second"]
+    launch = Launch(kernel, (5,), BLOCK=64, size=7)
+    for first, second in ((0, 1), (0, 2), (1, 2), (0, 0)):
+        launch(tensor[first:], tensor[second:])
+    assert kernel.calls == ["jit", "direct", "jit", "direct"]
+
+
 @pytest.mark.parametrize(
     "name", ["arg_names", "run", "function", "packed_metadata", "get_current_stream"]
 )
