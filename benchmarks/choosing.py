@@ -1,7 +1,7 @@
 """What choosing a pattern costs on a GPU: python benchmarks/choosing.py
 
 Blocks: all of `chosen_block_attention`, against `block_sparse` alone on the same mask and on tokens
-that are already in order. Windows: one `window_recalls`, against dense attention. All is eager.
+that are already in order. Windows: what `window_recalls` adds to dense attention. All is eager.
 """
 
 import functools
@@ -41,8 +41,8 @@ def block_steps(qkv, canvas, tile, choice):
 
 def window_steps(qkv, canvas):
     options = {"canvas": canvas, "tile": (4, 8, 8), "order": "raster"}
-    search = functools.partial(patterns.window_recalls, *qkv[:2], **options)
-    return search, functools.partial(scaled_dot_product_attention, *qkv)
+    dense = functools.partial(scaled_dot_product_attention, *qkv)
+    return lambda: (dense(), patterns.window_recalls(*qkv[:2], **options)), dense
 
 
 def in_turns(steps, seconds):
@@ -62,10 +62,8 @@ def main(timed=in_turns, seconds=1.0):
                     f"{op:.2f} ms, {whole / op - 1:+.1%}",
                     flush=True,
                 )
-        search, dense = timed(window_steps(qkv, canvas), seconds)
-        print(
-            f"{name}, window_recalls: {search:.2f} ms, dense attention {dense:.2f} ms", flush=True
-        )
+        both, dense = timed(window_steps(qkv, canvas), seconds)
+        print(f"{name}, window_recalls adds {both - dense:.2f} ms to {dense:.2f} ms", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import attn_dispatch as ad
 from attn_dispatch import patterns
+from attn_dispatch.compat._gather import has_kernel, permuted, permuted_with_means
 from attn_dispatch.compat._video_tiles import check_video, holds_data
 from attn_dispatch.plugin import device_constant
 
@@ -55,39 +56,40 @@ def chosen_block_attention(
         )
     length = q.shape[2]
     valid = None if text_len is None else _valid_text(text_len, q, length - video) + video
-    order, inverse = _permutations(canvas, tile, length - video, text_first, q.device)
-    q, k, v = (_permuted(tensor, order, inverse) for tensor in (q, k, v))
-
-    choice: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "block_size": size, "scale": scale}
-    if length == video:
-        mask = patterns.top_blocks(q, k, **choice)
+    order, inverse, sizes, pairs = _tables(canvas, tile, length - video, text_first, q.device)
+    if has_kernel(q) and has_kernel(k):
+        q, q_scored = permuted_with_means(q, order, inverse, size, skips_nan=True)
+        k, k_scored = permuted_with_means(k, order, inverse, size, skips_nan=False)
+        rows_in_block = 1
     else:
-        alone = video // size
-        mask = patterns.top_blocks(q[:, :, : alone * size], k[:, :, : alone * size], **choice)
-        with_text = (length + size - 1) // size - alone
+        q, k = q_scored, k_scored = permuted(q, order, inverse), permuted(k, order, inverse)
+        rows_in_block = size
+    v = permuted(v, order, inverse)
+
+    choice: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "scale": scale}
+    if length == video:
+        mask = patterns.top_blocks(q_scored, k_scored, block_size=rows_in_block, **choice)
+    else:
+        q_scored, k_scored = (
+            x[:, :, : video // size * rows_in_block] for x in (q_scored, k_scored)
+        )
+        mask = patterns.top_blocks(q_scored, k_scored, block_size=rows_in_block, **choice)
+        with_text = sizes.shape[0] - video // size
         mask = torch.nn.functional.pad(mask, (0, with_text, 0, with_text), value=True)
 
-    firsts = torch.arange(0, length, size, device=q.device)
-    kv_sizes = None if valid is None else (valid - firsts).clamp(0, size)
-    out = ad.block_sparse(
-        q,
-        k,
-        v,
-        mask,
-        kv_block_sizes=kv_sizes,
-        block_size=size,
-        scale=scale,
-        backend=backend,
-        allow_8bit=allow_8bit,
-    )
-    q_sizes = (length - firsts).clamp(max=size)
-    return _permuted(out, inverse, order), _density(mask, q_sizes, kv_sizes)
+    kv_sizes = None
+    if valid is not None:
+        kv_sizes = (valid - torch.arange(0, length, size, device=q.device)).clamp(0, size)
+        pairs = _pair_shares(sizes, kv_sizes)
+    options: dict[str, Any] = {"scale": scale, "allow_8bit": allow_8bit, "backend": backend}
+    out = ad.block_sparse(q, k, v, mask, kv_block_sizes=kv_sizes, block_size=size, **options)
+    return permuted(out, inverse, order), pairs.where(mask, 0).mean()
 
 
-def _density(mask: Tensor, q_sizes: Tensor, kv_sizes: Tensor | None) -> Tensor:
-    keys = q_sizes[None] if kv_sizes is None else kv_sizes
-    pairs = q_sizes[:, None] * keys[:, None].float()
-    return (mask.mean(1, dtype=torch.float32) * pairs).mean() / pairs.mean()
+def _pair_shares(q_sizes: Tensor, kv_sizes: Tensor) -> Tensor:
+    """`[B or 1, 1, query blocks, key blocks]`: the pairs of tokens in each, over their mean."""
+    pairs = q_sizes[:, None] * kv_sizes[:, None, None].float()
+    return pairs / pairs.mean()
 
 
 def _valid_text(text_len: Any, q: Tensor, text: int) -> Tensor:
@@ -133,57 +135,37 @@ def _places(canvas: Sequence[int], tile: Sequence[int], device: torch.device) ->
     return (before + number * volume + place).flatten()
 
 
+class _Tables(NamedTuple):
+    order: Tensor
+    """The caller's tokens in the order of the blocks."""
+    inverse: Tensor
+    sizes: Tensor
+    pair_shares: Tensor
+
+
 def _build(
     canvas: Sequence[int], tile: Sequence[int], text: int, text_first: bool, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    places = _places(canvas, tile, device)
+) -> _Tables:
+    places, size = _places(canvas, tile, device), block_tokens(tile)
     tokens = torch.arange(places.shape[0] + text, device=device)
     text_places = tokens[places.shape[0] :]
     inverse = torch.cat([text_places, places] if text_first else [places, text_places])
-    return torch.empty_like(tokens).scatter(0, inverse, tokens), inverse
+    order = torch.empty_like(tokens).scatter(0, inverse, tokens)
+    sizes = (tokens.shape[0] - tokens[::size]).clamp(max=size)
+    return _Tables(order, inverse, sizes, _pair_shares(sizes, sizes[None]))
 
 
-@functools.lru_cache(maxsize=16)
-def _kept(_stream: Hashable, *layout: Any) -> tuple[Tensor, Tensor]:
+@functools.lru_cache(maxsize=8)
+def _kept(_stream: Hashable, *layout: Any) -> _Tables:
     with torch.inference_mode(False):  # Autograd refuses to save an inference tensor.
         return _build(*layout)
 
 
-def _permutations(
+def _tables(
     canvas: Sequence[int], tile: Sequence[int], text: int, text_first: bool, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """The caller's tokens in the order of the blocks, and the inverse."""
+) -> _Tables:
     # A graph gets tables of its own, since it would outlive those that are kept here.
     if not holds_data(torch.empty(0, device=device)):
         return _build(canvas, tile, text, text_first, device)
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
     return _kept(stream, tuple(canvas), tuple(tile), text, text_first, device)
-
-
-def _permuted(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-    tokens: Tensor = _Permute.apply(x.transpose(1, 2), order, inverse)
-    return tokens.transpose(1, 2)
-
-
-def _gathered(x: Tensor, tokens: Tensor) -> Tensor:
-    if torch.compiler.is_compiling() or x.shape[0] < 2 or x.stride(0) != x.shape[1] * x.stride(1):
-        return x.index_select(1, tokens)
-    # Only along the first axis does torch move whole rows, at three times the speed.
-    starts = torch.arange(0, x.shape[0] * x.shape[1], x.shape[1], device=x.device)
-    out = x.new_empty(x.shape)
-    rows = (starts[:, None] + tokens).flatten()
-    torch.index_select(x.flatten(0, 1), 0, rows, out=out.flatten(0, 1))
-    return out
-
-
-class _Permute(torch.autograd.Function):
-    """Reorders `[B,S,H,D]`. Its gradient is a gather too, where autograd's would add atomically."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-        ctx.save_for_backward(inverse)
-        return _gathered(x, order)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _gathered(grad, *ctx.saved_tensors), None, None

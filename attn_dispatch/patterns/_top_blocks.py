@@ -83,13 +83,8 @@ def _empty_mask(q: Tensor, k: Tensor, _q: Any, _kv: Any, block_size: int, *_: An
 
 @functools.cache
 def _triton_runs_on(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    probe = torch.empty(1, 1, 64, 64, dtype=torch.float16, device=device)
-    mask = probe.new_empty(1, 1, 1, dtype=torch.bool)
-    installed = any(status.name == "triton" and status.available for status in ad.backends())
-    call = ("block_sparse", probe, probe, probe, mask)
-    return installed and ad.explain(*call, backend="triton").backend is not None
+    statuses = ad.backends() if device.type == "cuda" else []
+    return any(status.name == "triton" and status.available for status in statuses)
 
 
 def _steps(q: Tensor, k: Tensor, key_blocks: int) -> Any:
@@ -118,8 +113,10 @@ def _choose(
     batch, heads, _, key_blocks = mask.shape
     steps = _steps(q, k, key_blocks)
     dtype = accumulation_dtype(torch.promote_types(q.dtype, k.dtype))
-    q_means = steps.block_means(q, q_sizes, block_size, dtype, skips_nan=True)
-    k_means = steps.block_means(k, kv_sizes, block_size, dtype, skips_nan=False)
+    q_means, k_means = q, k  # As a caller who has the means passes them.
+    if block_size > 1 or not q.dtype == k.dtype == dtype:
+        q_means = steps.block_means(q, q_sizes, block_size, dtype, skips_nan=True)
+        k_means = steps.block_means(k, kv_sizes, block_size, dtype, skips_nan=False)
     if top_p is None or top_p == 1:  # Rounding must not cost `top_p=1` its last blocks.
         top_k, top_p = min(top_k or key_blocks, key_blocks), None
     scale = 1 / math.sqrt(q.shape[3]) if scale is None else scale

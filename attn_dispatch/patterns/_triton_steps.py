@@ -2,9 +2,6 @@
 
 # mypy: allow-untyped-defs
 
-import contextlib
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -13,7 +10,7 @@ from torch import Tensor
 MOST_KEY_BLOCKS = 1 << 14
 """A row of scores stays in registers."""
 
-TILING = 16, 256, 1
+_TOKENS, _COLUMNS = 32, 128
 _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 
 
@@ -37,7 +34,7 @@ def _means_kernel(
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    # Columns run over the channels of all heads. With enough, a thread sums its own down the block.
+    # Columns run over the channels of all heads. A program is one warp, so it needs no barrier.
     program, spans = tl.program_id(0), tl.cdiv(heads * HEAD_SIZE, COLUMNS)
     block, batch = (
         (program // spans % blocks).to(tl.int64),
@@ -113,10 +110,6 @@ def _keep_best_kernel(
     tl.store(mask + plane * mask_head + row * blocks + columns, kept & valid, columns < blocks)
 
 
-def _on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext()
-
-
 def _strides(sizes: Tensor | None) -> tuple[int, ...]:
     return (0, 0) if sizes is None else sizes.stride()
 
@@ -127,15 +120,14 @@ def block_means(
     batch, heads, length, head_size = x.shape
     blocks = triton.cdiv(length, block_size)
     means = x.new_empty(batch, heads, blocks, head_size, dtype=dtype)
-    tokens, columns, warps = TILING
-    with _on_device_of(x):
-        _means_kernel[(batch * blocks * triton.cdiv(heads * head_size, columns),)](
+    with torch.cuda.device_of(x):
+        _means_kernel[(batch * blocks * triton.cdiv(heads * head_size, _COLUMNS),)](
             *(x, sizes, means, heads, length, blocks, block_size, *x.stride(), *_strides(sizes)),
             HEAD_SIZE=head_size,
             SKIPS_NAN=skips_nan,
-            TOKENS=tokens,
-            COLUMNS=columns,
-            num_warps=warps,
+            TOKENS=_TOKENS,
+            COLUMNS=_COLUMNS,
+            num_warps=1,
         )
     return means
 
@@ -150,7 +142,7 @@ def keep_best(
 ) -> None:
     batch, heads, rows, blocks = products.shape
     width = max(32, triton.next_power_of_2(blocks))
-    with _on_device_of(products):
+    with torch.cuda.device_of(products):
         _keep_best_kernel[(batch * heads * rows,)](
             *(products, kv_sizes, mask, heads, rows, blocks, mask.stride(1), *_strides(kv_sizes)),
             scale=float(scale),

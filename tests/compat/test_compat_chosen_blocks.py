@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attn_dispatch as ad
 from attn_dispatch import patterns
-from attn_dispatch.compat import _chosen_blocks
+from attn_dispatch.compat import _chosen_blocks, _gather
 from attn_dispatch.compat._chosen_blocks import block_tokens, chosen_block_attention
 
 VIDEO = {"canvas": (5, 6, 11), "tile": (4, 4, 4)}
@@ -71,6 +71,24 @@ def test_it_equals_dense_attention_under_its_mask(text, options, device, with_gr
     torch.testing.assert_close(density, mask.sum() / valid[:, None, None].expand_as(mask).sum())
 
 
+@pytest.mark.parametrize(("text", "tile"), [(0, (1, 4, 6)), (9, (4, 4, 4))])
+def test_the_gather_kernel_changes_nothing(text, tile, monkeypatch, with_gradients):
+    """On the GPU if there is one, and else in Triton's interpreter."""
+    pytest.importorskip("triton")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    q, k, v = tensors(330 + text, device)
+    inputs = [4 * q.contiguous(), k.mT.contiguous().mT, v]
+    inputs[0][0, 0, 50] = math.nan
+    options = VIDEO | {"tile": tile, "top_p": 0.5, "backend": "reference"}
+    results = []
+    for kernel in (False, True):
+        for module in (_chosen_blocks, _gather):
+            monkeypatch.setattr(module, "has_kernel", lambda x, kernel=kernel: kernel)
+        results.append(with_gradients(chosen_block_attention, inputs, **options))
+    torch.testing.assert_close(*results, equal_nan=True)
+    assert results[1][0].isnan().any(-1).sum() == 1
+
+
 def test_block_sizes():
     tiles = [(1, 2, 2), (4, 4, 4), (3, 6, 6), (2, 8, 8), (6, 8, 8), (4, 8, 8), (8, 8, 8)]
     assert list(map(block_tokens, tiles)) == [4, 64, 64, 128, 128, 256, 256]
@@ -129,3 +147,16 @@ def test_it_never_waits_and_replays_with_new_lengths():
     q.normal_(), options["text_len"].fill_(20)
     graph.replay()
     torch.testing.assert_close(results, chosen_block_attention(q, k, v, **options))
+
+
+@pytest.mark.gpu
+def test_it_trains_in_inductors_cuda_graphs(with_gradients):
+    torch.compiler.reset()
+    function = torch.compile(chosen_block_attention, fullgraph=True, mode="reduce-overhead")
+    options = VIDEO | {"top_k": 2, "text_len": torch.tensor([70, 3], device="cuda")}
+    for _ in range(4):  # The first call warms up, the second records, and the others replay.
+        inputs = [x.half() for x in tensors(400, "cuda")]
+        expected = with_gradients(chosen_block_attention, inputs, **options)
+        torch.compiler.cudagraph_mark_step_begin()
+        results = with_gradients(function, inputs, **options)
+        torch.testing.assert_close(results, expected, atol=4e-3, rtol=4e-3)

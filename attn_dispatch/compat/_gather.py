@@ -1,0 +1,97 @@
+"""Reorders the tokens of `[B,H,S,D]`, differentiably, into a view of `[B,S,H,D]`."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import attn_dispatch as ad
+
+_KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_TOKENS_IN_PROGRAM = 64
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return any(status.name == "triton" and status.available for status in ad.backends())
+
+
+def has_kernel(x: Tensor) -> bool:
+    """Whether `permuted_with_means` serves `x`. A compiler writes its own gather, and fuses it."""
+    eager = not torch.compiler.is_compiling()
+    return eager and x.is_cuda and x.dtype in _KERNEL_DTYPES and _has_triton()
+
+
+def permuted(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+    tokens: Tensor = _Permute.apply(x.transpose(1, 2), order, inverse)
+    return tokens.transpose(1, 2)
+
+
+def permuted_with_means(
+    x: Tensor, order: Tensor, inverse: Tensor, block_size: int, *, skips_nan: bool
+) -> tuple[Tensor, Tensor]:
+    """Also the fp32 means `[B,H,blocks,D]`, without a gradient and without a second pass."""
+    tokens, means = _PermuteWithMeans.apply(
+        x.transpose(1, 2), order, inverse, block_size, skips_nan
+    )
+    return tokens.transpose(1, 2), means
+
+
+def _gathered(x: Tensor, order: Tensor) -> Tensor:
+    # torch's own is three times slower for a batch, and for any other layout.
+    return _gather(x, order, None, False)[0] if has_kernel(x) else x.index_select(1, order)
+
+
+class _Permute(torch.autograd.Function):
+    """Its gradient is a gather too, where autograd's would add atomically."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return _gathered(x, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _gathered(grad, *ctx.saved_tensors), None, None
+
+
+class _PermuteWithMeans(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor, *options: Any) -> Any:
+        ctx.save_for_backward(inverse)
+        out, means = _gather(x, order, *options)
+        ctx.mark_non_differentiable(means)
+        return out, means
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+        return _gathered(grad, *ctx.saved_tensors), None, None, None, None
+
+
+def _empty_results(x: Tensor, _order: Tensor, block_size: int | None, _: bool) -> list[Tensor]:
+    if block_size is None:
+        return [x.new_empty(x.shape)]
+    batch, length, heads, head_size = x.shape
+    shape = (batch, heads, (length + block_size - 1) // block_size, head_size)
+    return [x.new_empty(x.shape), x.new_empty(shape, dtype=torch.float32)]
+
+
+def _run(x: Tensor, order: Tensor, block_size: int | None, skips_nan: bool) -> list[Tensor]:
+    from attn_dispatch.compat._gather_triton import gather
+
+    results = _empty_results(x, order, block_size, skips_nan)
+    if x.numel():
+        means = None if block_size is None else results[1]
+        gather(x, order, results[0], means, block_size or _TOKENS_IN_PROGRAM, skips_nan)
+    return results
+
+
+# An op, so that dispatch modes see the kernel, and lazy or fake tensors never reach it.
+_library = torch.library.Library("attn_dispatch", "FRAGMENT")
+_library.define(
+    "gather_tokens(Tensor x, Tensor order, int? block_size, bool skips_nan) -> Tensor[]"
+)
+_library.impl("gather_tokens", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("attn_dispatch::gather_tokens", _empty_results, lib=_library)
+_gather = torch.ops.attn_dispatch.gather_tokens.default
