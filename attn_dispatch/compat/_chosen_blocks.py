@@ -58,22 +58,19 @@ def chosen_block_attention(
     valid = None if text_len is None else _valid_text(text_len, q, length - video) + video
     order, inverse, sizes, pairs = _tables(canvas, tile, length - video, text_first, q.device)
     if has_kernel(q) and has_kernel(k):
-        q, q_scored = permuted_with_means(q, order, inverse, size, skips_nan=True)
-        k, k_scored = permuted_with_means(k, order, inverse, size, skips_nan=False)
-        rows_in_block = 1
+        q, q_means = permuted_with_means(q, order, inverse, size, skips_nan=True)
+        k, k_means = permuted_with_means(k, order, inverse, size, skips_nan=False)
+        scored, rows_in_block = [q_means, k_means], 1
     else:
-        q, k = q_scored, k_scored = permuted(q, order, inverse), permuted(k, order, inverse)
-        rows_in_block = size
+        q, k = permuted(q, order, inverse), permuted(k, order, inverse)
+        scored, rows_in_block = [q, k], size
     v = permuted(v, order, inverse)
 
+    if length > video:
+        scored = [x[:, :, : video // size * rows_in_block] for x in scored]
     choice: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "scale": scale}
-    if length == video:
-        mask = patterns.top_blocks(q_scored, k_scored, block_size=rows_in_block, **choice)
-    else:
-        q_scored, k_scored = (
-            x[:, :, : video // size * rows_in_block] for x in (q_scored, k_scored)
-        )
-        mask = patterns.top_blocks(q_scored, k_scored, block_size=rows_in_block, **choice)
+    mask = patterns.top_blocks(*scored, block_size=rows_in_block, **choice)
+    if length > video:
         with_text = sizes.shape[0] - video // size
         mask = torch.nn.functional.pad(mask, (0, with_text, 0, with_text), value=True)
 
@@ -140,6 +137,7 @@ class _Tables(NamedTuple):
     """The caller's tokens in the order of the blocks."""
     inverse: Tensor
     sizes: Tensor
+    """The tokens in each block."""
     pair_shares: Tensor
 
 

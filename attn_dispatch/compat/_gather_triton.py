@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILING = 32, 128, 1
+_TOKENS, _COLUMNS = 32, 128
 
 
 @triton.jit(do_not_specialize=["length", "blocks"])
@@ -63,11 +63,10 @@ def gather(
 ) -> None:
     """Fills `out` `[B,S,H,D]` and `means` `[B,H,blocks,D]`, both contiguous."""
     batch, length, heads, head_size = x.shape
-    tokens, columns, warps = TILING
-    blocks, spans = -(-length // block_size), -(-heads * head_size // columns)
+    blocks, spans = -(-length // block_size), -(-heads * head_size // _COLUMNS)
     with torch.cuda.device_of(x):
         _gather_kernel[(batch * blocks * spans,)](
             *(x, order, out, means, length, blocks, *x.stride()),
-            *(heads, head_size, block_size, skips_nan, tokens, columns),
-            num_warps=warps,
+            *(heads, head_size, block_size, skips_nan, _TOKENS, _COLUMNS),
+            num_warps=1,  # With more, the sums cross warps, and take longer than the copy.
         )

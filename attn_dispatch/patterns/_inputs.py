@@ -62,8 +62,9 @@ def check_queries_and_keys(q: Tensor, k: Tensor) -> None:
 def lengths_on(device: torch.device, name: str, value: Any, most: int) -> Tensor:
     """Lengths as the ops take them: validated if they are on the host, and never with a sync."""
     literal = not isinstance(value, Tensor)
+    traced = torch.compiler.is_compiling()  # A graph keeps a list as a constant on the device.
     try:
-        lengths = torch.tensor(value, device="cpu") if literal else value
+        lengths = torch.tensor(value, device=device if traced else "cpu") if literal else value
     except (TypeError, ValueError, RuntimeError, OverflowError):
         raise wrong(name, f"is {value!r:.80}", "an integer tensor or a list of ints") from None
     if lengths.dtype not in _INTEGERS and lengths.numel():
@@ -72,7 +73,7 @@ def lengths_on(device: torch.device, name: str, value: Any, most: int) -> Tensor
         if lengths.device != device:
             raise wrong(name, f"is on {lengths.device}", f"{device}, where `q` is")
         return lengths.long()
-    if torch.compiler.is_compiling() or type(lengths) is not Tensor:
+    if traced or type(lengths) is not Tensor:
         return lengths.to(device, torch.int64)
     if not literal and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         came = "is a CPU tensor, whose changes a CUDA graph would not see"
