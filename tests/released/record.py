@@ -54,7 +54,7 @@ def _describe(name, value, found):
 
 def public_api():
     """Each public name, with its parameters if it is a function, a method or a class."""
-    modules = ["", ".plugin", ".testing", ".distributed"]
+    modules = ["", ".plugin", ".testing", ".distributed", ".patterns"]
     modules += [f".compat.{m.name}" for m in pkgutil.iter_modules(compat.__path__)]
     found = {}
     for module in (f"attn_dispatch{suffix}" for suffix in modules if "._" not in suffix):
