@@ -17,8 +17,13 @@ _Slices = tuple[slice, ...]
 _KEYS_PER_SCORE = 4
 
 
+def _skips_padding(args: FloydArgs) -> bool:
+    """Whether blocks end at their longest graph. Only a CPU can read the lengths for free."""
+    return args.lengths is not None and args.lengths.is_cpu
+
+
 def _blocks(args: FloydArgs) -> Iterator[_Slices]:
-    """Slices of B, H, I and K. Blocks are near square, since each axis batches one matmul."""
+    """Slices of B, H, I, K and J. Blocks are near square, since each axis batches one matmul."""
     batch, heads, rows, columns, pivots = args.score_shape
     budget, head_size = max_scores(args.q.device), args.q.shape[4]
     pairs = max(1, budget // max(pivots, head_size))
@@ -30,7 +35,12 @@ def _blocks(args: FloydArgs) -> Iterator[_Slices]:
     head_step = min(heads, matrices)
     batch_step = matrices // heads if head_step == heads else 1
     sizes = zip((batch, heads, rows, columns), (batch_step, head_step, height, width), strict=True)
-    return itertools.product(*(_even_slices(size, most) for size, most in sizes))
+    lengths = args.lengths.tolist() if args.lengths is not None and _skips_padding(args) else None
+    for b, h, *pairs_of in itertools.product(*(_even_slices(size, most) for size, most in sizes)):
+        nodes = max(rows, columns, pivots) if lengths is None else max(lengths[b])
+        spans = [slice(s.start, min(s.stop, nodes)) for s in (*pairs_of, slice(0, pivots))]
+        if all(span.start < span.stop for span in spans):
+            yield b, h, *spans
 
 
 def _even_slices(size: int, most: int) -> list[slice]:
@@ -39,7 +49,7 @@ def _even_slices(size: int, most: int) -> list[slice]:
 
 
 def _broadcast_part(tensor: Tensor, block: _Slices) -> Tensor:
-    sizes = tensor.shape[:4]
+    sizes = tensor.shape
     return tensor[tuple(s if n > 1 else slice(None) for s, n in zip(block, sizes, strict=True))]
 
 
@@ -54,7 +64,7 @@ class _Block:
     def __init__(self, args: FloydArgs, block: _Slices, dtype: torch.dtype) -> None:
         self.args, self.block = args, block
         self.padding = self._padding()
-        self.q = self.cleared(args.q[block], "ik").to(dtype) * args.scale
+        self.q = self.cleared(args.q[block[:4]], "ik").to(dtype) * args.scale
         self.k_ij, self.v_ij = (self.cleared(self.ij(t), "ij").to(dtype) for t in args[1:3])
         self.k_jk, self.v_jk = (self.cleared(self.jk(t), "kj").to(dtype) for t in args[3:5])
 
@@ -63,7 +73,7 @@ class _Block:
         if self.args.lengths is None:
             return {}
         lengths = self.args.lengths[self.block[0]].view(-1, 1, 1)
-        spans = (*self.block[2:], slice(0, self.args.k_ij.shape[3]))
+        spans = self.block[2:]
         if lengths.is_cpu and int(lengths.min()) >= max(span.stop for span in spans):
             return {}
         past = {
@@ -79,11 +89,12 @@ class _Block:
         return pairs.masked_fill(self.padding[axes][(..., *[None] * (pairs.ndim - 4))], 0)
 
     def ij(self, tensor: Tensor) -> Tensor:
-        return tensor[self.block[:3]]
+        b, h, i, _, j = self.block
+        return tensor[b, h, i, j]
 
     def jk(self, tensor: Tensor) -> Tensor:
-        b, h, _, k = self.block
-        return tensor.transpose(2, 3)[b, h, k]
+        b, h, _, k, j = self.block
+        return tensor.transpose(2, 3)[b, h, k, j]
 
     def scores(self) -> Tensor:
         args = self.args
@@ -107,21 +118,25 @@ class _Block:
         args = self.args
         if args.seed is None:
             return None
-        ranges = [*(range(s.start, s.stop) for s in self.block), range(args.k_ij.shape[3])]
+        ranges = [range(s.start, s.stop) for s in self.block]
         keep = dropout.keep_mask(args.seed, args.dropout_p, ranges)
         return keep.to(self.q.dtype).div_(1 - args.dropout_p)
 
 
 def forward(problem: Problem, args: FloydArgs, result: Result) -> None:
+    if _skips_padding(args):
+        for buffer, value in zip(result, (0, -math.inf, -math.inf), strict=True):
+            if buffer is not None:
+                buffer.fill_(value)
     for block in _blocks(args):
-        part = _Block(args, block, working_dtype(args))
+        part, pairs = _Block(args, block, working_dtype(args)), block[:4]
         weights = part.scores()
-        divisor, result.lse[block], peak = exponentiate_(weights)
+        divisor, result.lse[pairs], peak = exponentiate_(weights)
         if result.row_max is not None:
-            result.row_max[block] = peak
+            result.row_max[pairs] = peak
         if (factor := part.dropout_factor()) is not None:
             weights *= factor
-        torch.div(_both_terms(weights, part.v_ij, part.v_jk), divisor, out=result.out[block])
+        torch.div(_both_terms(weights, part.v_ij, part.v_jk), divisor, out=result.out[pairs])
 
 
 def _add(total: Tensor, term: Tensor, first: bool) -> None:
@@ -145,18 +160,19 @@ def backward(
         for name, grad in grads.items()
         if name != "q"
     }
-    if "bias" in totals:
-        totals["bias"].zero_()
+    for name, total in {"q": grads["q"], **totals}.items():
+        if name == "bias" or _skips_padding(args):
+            total.zero_()
     for block in _blocks(args):
-        first_rows, first_columns = (axis.start == 0 for axis in block[2:])
-        part = _Block(args, block, dtype)
+        first_rows, first_columns = (axis.start == 0 for axis in block[2:4])
+        part, pairs = _Block(args, block, dtype), block[:4]
         weights = kept = part.scores()
-        grad_lse = None if upstream.lse is None else part.cleared(upstream.lse[block], "ik")
+        grad_lse = None if upstream.lse is None else part.cleared(upstream.lse[pairs], "ik")
         rows = RowGradients(
             *peak_and_total_(weights),
             functools.partial(part.term_sizes, weights),
-            (result.out[block], result.lse[block]),
-            (part.cleared(upstream.out[block], "ik"), grad_lse),
+            (result.out[pairs], result.lse[pairs]),
+            (part.cleared(upstream.out[pairs], "ik"), grad_lse),
         )
         grad_out = rows.grad_out.contiguous()
         grad_weights = _both_terms(grad_out, part.v_ij.mT, part.v_jk.mT)
@@ -169,7 +185,7 @@ def backward(
             grad_bias += grad_scores.sum_to_size(grad_bias.shape)
         if args.softcap is not None:
             grad_scores *= part.tanh.square_().neg_().add_(1)
-        torch.mul(_both_terms(grad_scores, part.k_ij, part.k_jk), args.scale, out=grads["q"][block])
+        torch.mul(_both_terms(grad_scores, part.k_ij, part.k_jk), args.scale, out=grads["q"][pairs])
         for kind, per_pivot, per_pair in (("k", grad_scores, part.q), ("v", kept, grad_out)):
             _add(part.ij(totals[f"{kind}_ij"]), per_pivot.mT @ per_pair, first_columns)
             by_column = per_pivot.transpose(2, 3).mT @ per_pair.transpose(2, 3)

@@ -9,7 +9,7 @@ from helpers import OPS, leaves, sample
 import attn_dispatch as ad
 from attn_dispatch.testing import Maker, dense
 from attn_dispatch.testing.cases.floyd import operands
-from attn_dispatch_reference import split_k
+from attn_dispatch_reference import split_k_chunks
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -80,7 +80,7 @@ def test_a_merged_result_gives_this_parts_share_of_the_gradients(op):
 
 
 def test_a_cache_in_many_chunks_has_the_same_gradients(monkeypatch):
-    monkeypatch.setattr(split_k, "max_scores", lambda device: 1000)
+    monkeypatch.setattr(split_k_chunks, "max_scores", lambda device: 1000)
     call = sample("split_k", "left_padding", torch.float64, grad=True)
     grad_out = torch.randn_like(call["q"])
     grads = torch.autograd.grad(ad.call("split_k", **call), leaves(call), grad_out)

@@ -53,6 +53,12 @@ def test_no_tensor_grows_with_the_score_matrix(op):
     assert 2**19 < largest.elements <= 2**20 < flops / 32 / 3
 
 
+def test_padded_nodes_cost_a_cpu_nothing():
+    call = floyd.operands(Maker(torch.float32, "cpu"), 1, 1, 40, 40, 40, 2)
+    largest, _ = largest_tensor("floyd", call | {"lengths": [10]}, ("q",))
+    assert largest.elements == call["q"].numel() < 40**3 / 10
+
+
 def test_a_long_prefill_goes_in_blocks_of_queries():
     make = Maker(torch.float32, "cpu")
     call = make.qkv(1, 2, 3000, 4) | {"bias": make.randn(3000), "sinks": make.randn(2)}

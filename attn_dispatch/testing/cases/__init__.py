@@ -8,6 +8,7 @@ from attn_dispatch._contract.spec import OpSpec
 from attn_dispatch.testing.cases import (
     block_sparse,
     floyd,
+    floyd_batches,
     sliding_chunk_2d,
     sliding_tile,
     split_k,
@@ -15,7 +16,7 @@ from attn_dispatch.testing.cases import (
 )
 
 _BUILT_IN = {
-    "floyd": floyd.cases,
+    "floyd": lambda: (*floyd.cases(), *floyd_batches.cases()),
     "block_sparse": block_sparse.cases,
     "sliding_tile": sliding_tile.cases,
     "sliding_chunk_2d": sliding_chunk_2d.cases,
