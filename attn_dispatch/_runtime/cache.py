@@ -10,7 +10,8 @@ from attn_dispatch._select import registry
 
 T = TypeVar("T")
 
-CAPACITY = 2048
+# Half of it holds a video schedule, which may have its own windows for 50 steps of 60 layers.
+CAPACITY = 8192
 _SHORTCUTS_PER_KEY = 4
 
 

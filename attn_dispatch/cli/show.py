@@ -30,17 +30,45 @@ def _check_drawable(args: Any) -> None:
         )
 
 
+def _show_schedule(path: str, output: Path, head: int | None) -> None:
+    from attn_dispatch.compat.diffusers import Schedule
+
+    check_picture("--output", output)
+    schedule = Schedule.load(path)
+    if head is not None and head >= (heads := len(schedule.windows[0][0])):
+        raise InvalidInputError(f"--head is {head}; expected less than {heads}")
+
+    from attn_dispatch.cli._schedule_picture import draw
+
+    with replacing(output) as draft:
+        draw(schedule, head).savefig(draft, dpi=110)
+    typer.echo(f"{schedule.report()}\nwrote {output}")
+
+
 def show(
-    op: _arguments.Op,
+    op: Annotated[
+        str, typer.Argument(metavar="OP", help="The op's name, or a schedule's .json file.")
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", help="A .png, .svg or .pdf file.")],
     words: _arguments.Words = None,
     batch: Annotated[int, typer.Option(min=0, help="The row of the batch to draw.")] = 0,
-    head: Annotated[int, typer.Option(min=0, help="The head to draw.")] = 0,
+    head: Annotated[
+        int | None,
+        typer.Option(min=0, help="The head to draw. Default: the first; of a schedule, the mean."),
+    ] = None,
     query: Annotated[
         int | None, typer.Option(min=0, help="The query to follow. Default: a central one.")
     ] = None,
 ) -> None:
-    """Draw who attends to whom, to check a window or a block mask before training on it."""
+    """Draw who attends to whom, to check a window or a block mask before training on it.
+
+    Given a diffusers schedule, draw its density and recall by step and layer.
+    """
+    if op.lower().endswith(".json") or (not op.isidentifier() and Path(op).is_file()):
+        if words or batch or query is not None:
+            raise InvalidInputError("a schedule takes no NAME=VALUE, --batch or --query")
+        return _show_schedule(op, output, head)
+    head = head or 0
     spec = registry.op_spec(op)
     if spec.visible is None:
         raise InvalidInputError(f"{op} has no picture: its OpSpec gives no `visible`")

@@ -1,5 +1,5 @@
 """Other libraries' functions, under their own names and signatures, running on attn_dispatch.
 
 Import the module for the library that you move from: `floydnet`, `torch_npu`, `fastvideo`,
-`xformers` or `transformers`. Only the last needs its library installed.
+`xformers`, `transformers` or `diffusers`. Only the last two need their library installed.
 """

@@ -1,0 +1,119 @@
+"""Tiny whole pipelines, from embeddings to latents."""
+
+import diffusers
+import pytest
+import tiny_diffusers as tiny
+import torch
+from tiny_diffusers import TEXT, TILE, WIDTH, WINDOW, assert_same, calls
+
+import attn_dispatch as ad
+from attn_dispatch.compat.diffusers import calibrate, sparsify
+
+STEPS = 3
+
+
+def pipeline(name, **parts):
+    """It and a function that runs it with guidance, on the canvas of the tiny models."""
+    flow, model = diffusers.FlowMatchEulerDiscreteScheduler(), tiny.build(name)
+    parts = {
+        "transformer": model,
+        "scheduler": flow,
+        "vae": None,
+        "text_encoder": None,
+        "tokenizer": None,
+    } | parts
+    embeds, pooled, mask = (
+        torch.randn(2, 1, TEXT, WIDTH),
+        torch.randn(1, WIDTH),
+        torch.ones(1, TEXT),
+    )
+    call = {
+        "prompt_embeds": embeds[0],
+        "negative_prompt_embeds": embeds[1],
+        "height": 80,
+        "width": 96,
+    }
+    if name in ("hunyuan", "flux"):
+        parts |= {"text_encoder_2": None, "tokenizer_2": None}
+        call |= {
+            "pooled_prompt_embeds": pooled,
+            "negative_pooled_prompt_embeds": pooled,
+            "true_cfg_scale": 2,
+        }
+    if name in ("hunyuan", "ltx"):
+        call |= {"prompt_attention_mask": mask.tril(3), "negative_prompt_attention_mask": mask}
+    if name == "cogvideox":
+        parts["scheduler"] = diffusers.CogVideoXDDIMScheduler()
+    if name == "ltx":
+        call |= {"height": 160, "width": 192}
+    if name != "flux":
+        call["num_frames"] = 17 if name == "ltx" else 9
+    kinds = {
+        "wan": "Wan",
+        "hunyuan": "HunyuanVideo",
+        "cogvideox": "CogVideoX",
+        "ltx": "LTX",
+        "flux": "Flux",
+    }
+    pipe = getattr(diffusers, f"{kinds[name]}Pipeline")(**parts)
+    pipe.set_progress_bar_config(disable=True)
+
+    def run(**changes):
+        fixed = {"generator": torch.Generator().manual_seed(0), "output_type": "latent"}
+        return pipe(**call | fixed | {"num_inference_steps": STEPS} | changes, return_dict=False)[0]
+
+    return pipe, run
+
+
+@pytest.mark.parametrize("name", tiny.NAMES)
+def test_repeated_runs_with_guidance(name):
+    pipe, run = pipeline(name)
+    per_step = 1 if name in ("cogvideox", "ltx") else 2  # Those two batch their guidance.
+    masks = [None] * 2 * per_step + [tiny.mask_for(name)] * 2 * per_step * (STEPS - 1)
+    with tiny.Masked(*masks):
+        expected = run()
+    handle = sparsify(pipe.transformer, tile=TILE, window=WINDOW, dense_steps=1)
+    for _ in range(2):
+        assert_same(run(), expected)
+    assert calls(handle) == [(2 * per_step * (STEPS - 1), 2 * per_step)] * 2
+
+
+def test_an_interrupted_run_and_a_scheduler_that_repeats_timesteps():
+    def interrupt(pipe, step, timestep, tensors):
+        raise KeyboardInterrupt
+
+    pipe, run = pipeline("wan", scheduler=diffusers.FlowMatchHeunDiscreteScheduler())
+    sparsify(pipe, tile=TILE, window=WINDOW, dense_steps=2)
+    expected = run()
+    assert len(set(pipe.scheduler.timesteps.tolist())) == STEPS < len(pipe.scheduler.timesteps)
+    with pytest.raises(KeyboardInterrupt):
+        run(callback_on_step_end=interrupt)
+    assert torch.equal(run(), expected)
+
+
+@pytest.mark.parametrize("by_token", [False, True])
+def test_both_transformers_of_wan_2_2(by_token):
+    second = tiny.build("wan", ffn_dim=8)
+    pipe, run = pipeline("wan", transformer_2=second, boundary_ratio=0.6, expand_timesteps=by_token)
+    handle = sparsify(pipe, tile=TILE, window=WINDOW, dense_steps=1)
+    run()
+    assert calls(handle) == [(0, 2)] * 2 + [(4, 0)] * 2
+    assert handle.layers[2].name == "transformer_2.blocks.0.attn1"
+    handle.remove()
+
+    with calibrate(pipe, recall=0.3, tile=TILE, progress=False) as schedule:
+        run()
+    assert schedule.components == ("transformer", "transformer_2", "transformer_2")
+    assert schedule.timesteps == pytest.approx(pipe.scheduler.timesteps.tolist())
+    assert schedule.density < 0.5
+    masks = [tiny.mask_for("wan", list(w)) for step in schedule.windows for w in step * 2]
+    with tiny.Masked(*masks):
+        expected = run()
+    sparsify(pipe, schedule=schedule)
+    assert_same(run(), expected)
+    assert run(num_inference_steps=5, height=48).isfinite().all()
+
+    with calibrate(pipe.transformer, tile=TILE, progress=False) as partial:
+        run()
+    with pytest.raises(ad.InvalidInputError, match="no step of `transformer`"):
+        sparsify(pipe, schedule=partial)
