@@ -26,15 +26,17 @@ def ulysses(name):
     import tiny_diffusers as tiny
 
     stock, call = tiny.build(name), tiny.inputs(name)
-    if name == "ltx":  # Diffusers' own cross-attention takes no mask under Ulysses.
-        call["encoder_attention_mask"] = None
-    expected = tiny.results(stock, call, tiny.mask_for(name, tiny.PER_HEAD))
-    model = tiny.build(name)
+    model, mask = tiny.build(name), tiny.mask_for(name, tiny.PER_HEAD)
     sparsify(model, tile=tiny.TILE, window=tiny.PER_HEAD)
-    out, *grads = tiny.results(parallel(model, ulysses_degree=2), call)
-    for grad in grads:
-        dist.all_reduce(grad)
-    tiny.assert_same([out, *grads], expected)
+    parallel(model, ulysses_degree=2)
+    if name == "ltx":  # Under Ulysses its stock cross-attention has neither mask nor backward.
+        call["encoder_attention_mask"] = None
+        tiny.assert_same(model(**call)[0], tiny.results(stock, call, mask)[0])
+    else:
+        out, *grads = tiny.results(model, call)
+        for grad in grads:
+            dist.all_reduce(grad)
+        tiny.assert_same([out, *grads], tiny.results(stock, call, mask))
 
     schedules = []
     for each in (stock, model):
