@@ -85,7 +85,9 @@ def _check_size(k: Tensor, bias: Any, kind: Kind) -> None:
             return
         expected = f"{keys.seqstart_py[-1]}"
     else:
-        if batch == 1 and total == keys.seqlen.shape[0] * keys.padding:
+        spare = total - keys.seqlen.shape[0] * keys.padding
+        # In a longer cache, xFormers' kernels disagree on where the second sequence starts.
+        if batch == 1 and (spare == 0 or (spare > 0 and not any(keys.seqlen_py[1:]))):
             return
         expected = f"{keys.seqlen.shape[0]} x {keys.padding}"
     raise ad.InvalidInputError(
@@ -107,6 +109,8 @@ def sequences(k: Tensor, v: Tensor, bias: Any, kind: Kind) -> tuple[Tensor, Tens
             options["kv_lens"] = options["kv_starts"] + keys.seqlen
             return k.expand(rows, -1, -1, -1), v.expand(rows, -1, -1, -1), options
     step = bias.page_size if paged else keys.padding
+    if not paged and k.shape[1] > rows * step:
+        k, v = k[:, : rows * step], v[:, : rows * step]
     return k[0].unflatten(0, (-1, step)), v[0].unflatten(0, (-1, step)), options
 
 

@@ -276,6 +276,27 @@ def test_compiled_decoding(family, cache, monkeypatch):
     assert all(graph.count("torch.ops.attn_dispatch.forward") == LAYERS for graph in graphs)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_a_captured_step_follows_the_cache_and_its_padding(family):
+    (ours, eager), inputs = pair(family, "cuda"), batch(9, device="cuda")
+    tokens, padding = inputs["input_ids"], inputs["attention_mask"]
+    # A full sliding layer rolls on the host's count, which no graph can follow.
+    layers = [transformers.StaticLayer(max_cache_len=9) for _ in range(LAYERS)]
+    cache, graph = transformers.Cache(layers=layers), torch.cuda.CUDAGraph()
+    ours(tokens[:, :5], padding[:, :5], None, cache)
+    token = tokens[:, 5:6].clone()
+    ours(token, padding, None, cache)
+    with torch.cuda.graph(graph):
+        logits = ours(token, padding, None, cache).logits
+    expected = eager(**inputs).logits
+    for place in range(6, 9):
+        token.copy_(tokens[:, place, None])
+        graph.replay()
+        assert_close(logits[:, 0], expected[:, place], atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize(("family", "inputs"), [("gemma2", "padded"), ("gpt_oss", "packed")])
 def test_compiled_training(family, inputs, monkeypatch, compiled):
     monkeypatch.setattr(ad, "split_k", traceable_split_k)

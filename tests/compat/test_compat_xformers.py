@@ -190,12 +190,13 @@ def test_a_split_k_op_sets_the_splits(op, splits, monkeypatch, compiled):
 @pytest.mark.parametrize("layout", ["BMHK", "shared"])
 def test_a_shared_prefix_merges_with_each_sequence_s_own_keys(layout, stack):
     tensors = inputs(layout, 3)
-    prefix = PADDED[0].from_seqlens([2, 1], 48, [10, 0], device=CPU)
+    prefix = PADDED[0].from_seqlens([2, 1], PADDING, [10, 0], device=CPU)
     own = GAPPY[0].from_seqlens([1, 1, 1], [10, 40, 70, 96], [5, 0, 26], device=CPU)
     parts = [memory_efficient_attention_partial(*tensors, bias) for bias in (prefix, own)]
     outs, lses = map(stack, zip(*parts, strict=True))
     out, lse = merge_attentions(outs, lses)
-    both = torch.maximum(prefix.materialize((3, 96)), own.materialize((3, 96)))
+    both = own.materialize((3, 96))
+    both[:2, :10] = 0
     assert_close(out, materialized(*tensors, both))
     assert_close(lse, scores_of(*tensors[:2], both).logsumexp(-1).float())
     assert_close(merge_attentions(outs, lses, False, torch.float16), (out.half(), None))
