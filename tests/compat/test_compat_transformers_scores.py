@@ -181,12 +181,14 @@ def test_packed_sequences_skip_each_other_s_keys(family, checkpointed, split_k):
 @pytest.mark.parametrize("length", [5, LONG])
 @pytest.mark.parametrize("boolean", [False, True])
 @pytest.mark.parametrize("family", BEYOND_SDPA)
-def test_a_mask_of_the_user_s(family, boolean, length):
-    models, tokens = pair(family), batch(length)["input_ids"]
+def test_a_mask_of_the_user_s(family, boolean, length, device):
+    models, tokens = pair(family, device), batch(length, device=device)["input_ids"]
     seen = (torch.rand(2, 1, length, length) < 0.5) | torch.eye(length, dtype=torch.bool)
+    seen[:, :, 0] = seen[..., 0] = False  # Padding, whose own row sees nothing.
+    seen, real = seen.to(device), (slice(None), slice(1, None))
     added = torch.where(seen, 0, torch.finfo(torch.float32).min)
     masks = dict(zip(models, [seen if boolean else added, added], strict=True))
-    agree(models, lambda m: training({"input_ids": tokens, "attention_mask": masks[m]})(m))
+    agree(models, lambda m: training({"input_ids": tokens, "attention_mask": masks[m]}, real)(m))
 
 
 @pytest.mark.parametrize("length", [5, LONG])
