@@ -81,7 +81,12 @@ def sizes(name: str, value: Any, count: int, *, saturates: bool = False) -> tupl
 
 def number(name: str, value: Any) -> float:
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not real or not abs(value) <= sys.float_info.max:
+    # An int may be too large for `float`, and NumPy would compare in its scalar's own precision.
+    if (
+        not real
+        or not abs(value if isinstance(value, numbers.Rational) else float(value))
+        <= sys.float_info.max
+    ):
         raise wrong(name, f"is {shown(value)}", "a finite Python number")
     return float(value)
 

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from helpers import backend, kernel, leaves, sample
@@ -104,6 +105,8 @@ def stored(dtype=FP8):
         (stored() | {"k_scale": [1.0, 2.0]}, "expected a number or a tensor"),
         (stored() | {"k_scale": True}, "`k_scale` is True"),
         (stored() | {"v_scale": math.inf}, "`v_scale` is inf"),
+        (stored() | {"v_scale": np.float32("inf")}, "expected a finite"),
+        (stored() | {"v_scale": 10**400}, "expected a finite"),
         (stored() | {"v_scale": torch.ones(2, requires_grad=True)}, "`v_scale` requires a grad"),
         (stored() | {"k": stored()["k"].requires_grad_()}, "`k` requires a gradient"),
         ({"v": torch.zeros(2, 2, 9, 8)}, "`v` has shape"),
