@@ -1,8 +1,9 @@
 """Argument checks that several ops share."""
 
+import contextlib
 import difflib
+import math
 import numbers
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -80,15 +81,11 @@ def sizes(name: str, value: Any, count: int, *, saturates: bool = False) -> tupl
 
 
 def number(name: str, value: Any) -> float:
-    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    # An int may be too large for `float`, and NumPy would compare in its scalar's own precision.
-    if (
-        not real
-        or not abs(value if isinstance(value, numbers.Rational) else float(value))
-        <= sys.float_info.max
-    ):
-        raise wrong(name, f"is {shown(value)}", "a finite Python number")
-    return float(value)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        with contextlib.suppress(OverflowError):
+            if math.isfinite(value):
+                return float(value)
+    raise wrong(name, f"is {shown(value)}", "a finite Python number")
 
 
 def flag(name: str, value: object) -> bool:
