@@ -16,6 +16,7 @@ from attn_dispatch.compat._transformers_choice import refusal, refuse
 from attn_dispatch.compat._transformers_masks import Block, LazyMask, Pattern
 
 _LARGEST_HEAD = 256
+_CAUSAL, _WHOLE = Pattern(causal=True), Pattern(causal=False)
 # Some models hand these to any attention that is not built in. SDPA would drop them silently.
 _SPARSE = ("indices", "block_indices")
 _log = logging.getLogger("attn_dispatch")
@@ -42,7 +43,7 @@ def attention(
     extra = _beyond_split_k(dropout, options)
     mask, tensors = attention_mask, (query, key, value)
     if mask is None:
-        pattern = Pattern(False) if query.shape[2] == 1 else None
+        pattern = _CAUSAL if query.shape[2] == 1 else None
     else:
         pattern = masks.pattern_in(mask, query, key)
 
@@ -50,7 +51,7 @@ def attention(
         if reason := extra or _reason_for_sdpa(*tensors, pattern):
             _log_sdpa(type(module).__name__, reason)
             if isinstance(mask, LazyMask):
-                mask = _for_sdpa(mask, query.device)
+                mask = _beside(sdpa_mask(**mask.request), query)
             out, _ = sdpa_attention_forward(
                 module, *tensors, mask, dropout=dropout, scaling=scaling, **options
             )
@@ -85,13 +86,14 @@ def _trains(*tensors: Tensor | None) -> bool:
 def _reason_for_sdpa(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern | None) -> str | None:
     if _trains(q, k, v):
         return "gradients"
-    if q.shape[2] > 1 and not masks.is_decoding(q.shape[2], k.shape[2]):
+    (batch, _, queries, size), (rows, heads, keys, _), values = q.shape, k.shape, v.shape
+    if queries > 1 and not masks.is_decoding(queries, keys):
         return f"no cache, or over {masks.MOST_NEW_TOKENS} new tokens"
     if pattern is None:
         return "a mask that was built elsewhere, moved, edited or left out"
-    if q.shape[3] > _LARGEST_HEAD or v.shape[3] > _LARGEST_HEAD:
+    if size > _LARGEST_HEAD or values[3] > _LARGEST_HEAD:
         return f"a head size over {_LARGEST_HEAD}"
-    if k.shape[:3] != v.shape[:3] or q.shape[0] != k.shape[0]:
+    if not batch == rows == values[0] or heads != values[1]:
         return "tensors that broadcast"
     return None
 
@@ -105,28 +107,22 @@ def _log_sdpa(layer: str, reason: str) -> bool:
     return True
 
 
-def _for_sdpa(mask: LazyMask, device: torch.device) -> Tensor | None:
-    dense: Tensor | None = sdpa_mask(**mask.request)
-    return _on(dense, device)
-
-
-def _on(tensor: Tensor | None, device: torch.device) -> Tensor | None:
+def _beside(tensor: Tensor | None, q: Tensor) -> Tensor | None:
     """The layers of a model may be spread over devices."""
-    return tensor if tensor is None or tensor.device == device else tensor.to(device)
+    return tensor if tensor is None or tensor.device == q.device else tensor.to(q.device)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scores: dict[str, Any]) -> Tensor:
     """Returns `[B,S,H,D]`."""
-    device = q.device
     out: Tensor = ad.split_k(
         q,
         k,
         v,
-        kv_starts=_on(pattern.starts, device),
-        kv_lens=_on(pattern.ends, device),
-        causal=pattern.causal or q.shape[2] == 1,
+        kv_starts=_beside(pattern.starts, q),
+        kv_lens=_beside(pattern.ends, q),
+        causal=pattern.causal,
         window=pattern.window,
-        bias=_on(pattern.bias, device),
+        bias=_beside(pattern.bias, q),
         **scores,
     )
     return out.transpose(1, 2)
@@ -137,12 +133,12 @@ def _attend_unmasked(
 ) -> Tensor:
     """No mask means what it does to SDPA, whose causality counts from the first key."""
     if not causal:
-        return _attend(q, k, v, Pattern(False), scores)
+        return _attend(q, k, v, _WHOLE, scores)
     shared = min(q.shape[2], k.shape[2])
-    out = _attend(q[:, :, :shared], k[:, :, :shared], v[:, :, :shared], Pattern(True), scores)
+    out = _attend(q[:, :, :shared], k[:, :, :shared], v[:, :, :shared], _CAUSAL, scores)
     if shared == q.shape[2]:
         return out
-    return torch.cat([out, _attend(q[:, :, shared:], k, v, Pattern(False), scores)], 1)
+    return torch.cat([out, _attend(q[:, :, shared:], k, v, _WHOLE, scores)], 1)
 
 
 def _attend_in_blocks(

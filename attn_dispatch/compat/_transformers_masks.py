@@ -153,7 +153,9 @@ def _span(seen: Tensor) -> tuple[Tensor, Tensor]:
 
 def _same_keys_for_all(seen: Tensor, request: Request) -> Pattern:
     starts, ends = _span(seen)
-    return Pattern(False, None, starts, ends, _bias_for_gaps(seen, ends - starts, request))
+    bias = _bias_for_gaps(seen, ends - starts, request)
+    # One query sees the same either way, and a backend need not support other than the default.
+    return Pattern(bool(request["q_length"] == 1), None, starts, ends, bias)
 
 
 def _bias(mask: Tensor, request: Request) -> Tensor:
@@ -206,7 +208,8 @@ def leave_note(mask: Tensor, pattern: Pattern) -> Tensor:
 
 def pattern_in(mask: Tensor | LazyMask, query: Tensor, key: Tensor) -> Pattern | None:
     """The pattern that `lazy_mask` or `leave_note` gave the mask, if it fits these tensors."""
-    if mask.shape != (query.shape[0], 1, query.shape[2], key.shape[2]):
+    batch, _, queries, _ = query.shape
+    if mask.shape != (batch, 1, queries, key.shape[2]):
         return None
     if isinstance(mask, LazyMask):
         return mask.pattern
