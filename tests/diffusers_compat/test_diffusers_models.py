@@ -3,6 +3,7 @@
 import copy
 import io
 import types
+from functools import partial
 
 import accelerate
 import diffusers
@@ -13,6 +14,7 @@ import torch
 from helpers import backend, kernel
 from tiny_diffusers import CANVAS, PER_HEAD, TEXT, TILE, WINDOW, assert_same, calls, results
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import attn_dispatch as ad
 from attn_dispatch.compat._chosen_blocks import chosen_block_attention
@@ -94,12 +96,17 @@ def test_remove_restores_the_model_and_a_second_sparsify_replaces_the_first(name
     assert torch.equal(model(**call)[0], dense)
 
 
-@pytest.mark.parametrize("name", [*tiny.NAMES, "wrapped"])
+@pytest.mark.parametrize("name", [*tiny.NAMES, "wan wrapped", "hunyuan selective"])
 def test_a_checkpoint_recomputes_under_its_own_call(name):
-    wrapped, name = name == "wrapped", name.replace("wrapped", "wan")
+    name, _, how = name.partition(" ")
     model, stock = tiny.build(name), tiny.build(name)
-    sparsify(model, tile=TILE, window=WINDOW, dense_steps=1)
-    if wrapped:
+    handle = sparsify(model, tile=TILE, window=WINDOW, dense_steps=1)
+    if how == "selective":
+        contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+        model.enable_gradient_checkpointing(
+            partial(checkpoint, use_reentrant=False, context_fn=contexts)
+        )
+    elif how == "wrapped":
         model.blocks = torch.nn.ModuleList(map(checkpoint_wrapper, model.blocks))
     else:
         model.enable_gradient_checkpointing()
@@ -109,6 +116,7 @@ def test_a_checkpoint_recomputes_under_its_own_call(name):
     masks = [], [tiny.mask_for(name)], [tiny.mask_for(name, canvas=other)]
     for call, out, mask in zip(steps, outs, masks, strict=True):
         assert_same([out, *tiny.gradients_of(model, out)], results(stock, call, *mask))
+    assert calls(handle) == [(2, 1)] * 2
 
 
 @pytest.mark.parametrize("lora_first", [True, False])

@@ -1,5 +1,6 @@
 """One layer's attention in one call of the model."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 import attn_dispatch as ad
 from attn_dispatch.compat._chosen_blocks import block_tokens, chosen_block_attention
-from attn_dispatch.compat.diffusers._memo import Backends, CallMemo
+from attn_dispatch.compat.diffusers._memo import Backends, CallMemo, text_len_of
 from attn_dispatch.compat.diffusers._models import MODELS
 from attn_dispatch.compat.diffusers._patterns import Blocks
 from attn_dispatch.compat.diffusers._settings import LayerCounts, Settings
@@ -15,6 +16,7 @@ from attn_dispatch.compat.diffusers._ticket import Call
 from attn_dispatch.compat.diffusers._tokens import order_of
 from attn_dispatch.compat.diffusers._windows import Windows, density, spelt, tile_counts
 from attn_dispatch.compat.diffusers.diffusers_private import Ulysses
+from attn_dispatch.plugin import accumulation_dtype
 
 
 class Place(NamedTuple):
@@ -51,12 +53,19 @@ class Attention:
             )
         self.settings, self.call, self.place, self.memo = settings, call, place, memo
         self.qkv, self.mask = (q, k, v), mask
+        # A repeat is neither checked nor counted: selective checkpoints allow it no extra op.
+        self.is_repeat = memo.is_repeat(call.serial, place.layer)
+        text_len = None
+        if mask is not None:
+            text_len = text_len_of(mask, tokens, may_pad=text == "last")
+            if not self.is_repeat:
+                memo.check_padding(mask, text_len)
         self.order = order_of(tokens, text == "first", place.ulysses.ranks)
         self.layout: dict[str, Any] = {
             "canvas": tokens.canvas,
             "tile": settings.pattern.tile,
             "text_first": self.order.text_first,
-            "text_len": memo.text_len(mask, tokens, may_pad=text == "last"),
+            "text_len": text_len,
             "scale": scale,
         }
         self.running: dict[str, Any] = {"backend": settings.backend}
@@ -100,33 +109,33 @@ class Attention:
 
     def run(self) -> Tensor:
         if self.choice is None:
-            self.place.counts.dense += 1
-            with self.settings.pattern.around_dense(self):
+            with self._as_dense():
                 return self.dense()
         qkv = list(map(self.order.gather, self.qkv))
         if isinstance(self.choice, Blocks):
             out, share = self._on_blocks(qkv)
         else:
             out, share = ad.sliding_tile(*qkv, **self._window_options()), self.density
-        self._count(share, self._backends(qkv)[0])
+        self._count(share, qkv)
         return self.order.scatter(out)
 
     def run_for_backward(self) -> tuple[Tensor, Tensor, str | None]:
         """Without autograd: the output, and the LSE and the backend that `backward` takes."""
         qkv = list(map(self.order.gather, self.qkv))
-        forward, backward = self._backends([t.detach().requires_grad_() for t in qkv])
+        leaves = [tensor.detach().requires_grad_() for tensor in qkv]
+        forward, backward = self._backends(leaves)
         if isinstance(self.choice, Blocks):
-            out = self.run()
-            wide = torch.promote_types(out.dtype, torch.float32)
-            return out, out.new_zeros(out.shape[:3], dtype=wide), f"{forward},{backward}"
+            out, share = self._on_blocks(qkv)
+            self._count(share, leaves)
+            lse = out.new_zeros(out.shape[:3], dtype=accumulation_dtype(out.dtype))
+            return self.order.scatter(out), lse, f"{forward},{backward}"
         options = self._window_options()
         if self.choice is None:
-            self.place.counts.dense += 1
-            with self.settings.pattern.around_dense(self):
+            with self._as_dense():
                 out, lse = ad.sliding_tile(*qkv, **options, return_lse=True)
         else:
             out, lse = ad.sliding_tile(*qkv, **options, return_lse=True)
-            self._count(self.density, forward)
+            self._count(self.density, leaves)
         return self.order.scatter(out), lse, backward
 
     def backward(self, out: Tensor, lse: Tensor, grad_out: Tensor, backend: Any) -> list[Tensor]:
@@ -166,8 +175,16 @@ class Attention:
         problem = q.shape, q.dtype, q.device, training, self.layout["canvas"], self.choice
         return self.memo.backends(problem, explain)
 
-    def _count(self, share: Tensor | float, backend: str | None) -> None:
-        counts = self.place.counts
+    def _as_dense(self) -> contextlib.AbstractContextManager[None]:
+        if self.is_repeat:
+            return contextlib.nullcontext()
+        self.place.counts.dense += 1
+        return self.settings.pattern.around_dense(self)
+
+    def _count(self, share: Tensor | float, qkv: list[Tensor]) -> None:
+        if self.is_repeat:
+            return
+        counts, backend = self.place.counts, self._backends(qkv)[0]
         counts.sparse += 1
         counts.densities = counts.densities + share
         counts.backends.update([backend] if backend else ())

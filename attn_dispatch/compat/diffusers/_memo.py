@@ -16,16 +16,25 @@ _MOST_KEPT = 2**14
 
 
 class CallMemo:
-    def __init__(self, serial: int = -1) -> None:
-        self.serial = serial
-        self._text: tuple[Tensor, Tensor] | None = None
-        self._backends: dict[Hashable, Backends] = {}
-        self._asked = False
+    """It follows the latest call."""
 
-    def for_call(self, serial: int) -> "CallMemo":
-        memo = CallMemo(serial)
-        memo._backends = self._backends if len(self._backends) < _MOST_KEPT else {}
-        return memo
+    def __init__(self) -> None:
+        self._backends: dict[Hashable, Backends] = {}
+        self.begin(-1)
+
+    def begin(self, serial: int) -> None:
+        self._serial, self._asked = serial, False
+        self._layers: set[int] = set()
+        self._checked: Tensor | None = None
+        if len(self._backends) > _MOST_KEPT:
+            self._backends.clear()
+
+    def is_repeat(self, serial: int, layer: int) -> bool:
+        """Whether the layer has run in that call before, as when a checkpoint recomputes it."""
+        if serial != self._serial or layer in self._layers:
+            return True
+        self._layers.add(layer)
+        return False
 
     def backends(self, problem: Hashable, explain: Callable[[], Any]) -> Backends:
         """Earlier answers stand while the first of each call does, as `use_backend` would not."""
@@ -39,22 +48,23 @@ class CallMemo:
             self._backends[problem] = known = found
         return known
 
-    def text_len(self, mask: Any, tokens: Tokens, may_pad: bool) -> Tensor | None:
-        """How many text tokens the mask lets through: `[B]`, on its device."""
-        if mask is None:
-            return None
-        fits = isinstance(mask, Tensor) and mask.shape[1:] == (1, 1, tokens.total)
-        if not (may_pad and fits and mask.dtype == torch.bool):
+    def check_padding(self, mask: Tensor, text_len: Tensor) -> None:
+        """That the mask hides only the end of the text. It waits for the GPU once in a call."""
+        if self._checked is not None and self._checked.data_ptr() == mask.data_ptr():
+            return
+        capturing = mask.is_cuda and torch.cuda.is_current_stream_capturing()
+        if not capturing and (mask[..., 1:] > mask[..., :-1]).any() | (text_len < 0).any():
             raise _refusal(mask)
-        if self._text is None or not mask.is_set_to(self._text[0]):
-            lengths = mask.sum(-1, dtype=torch.int32).flatten()
-            text_len = lengths - (tokens.total - tokens.text)
-            if not (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
-                has_hole = (mask[..., 1:] > mask[..., :-1]).any()
-                if has_hole | (text_len < 0).any():
-                    raise _refusal(mask)
-            self._text = mask, text_len
-        return self._text[1]
+        self._checked = mask
+
+
+def text_len_of(mask: Any, tokens: Tokens, may_pad: bool) -> Tensor:
+    """How many text tokens the mask lets through: `[B]`, on its device."""
+    fits = isinstance(mask, Tensor) and mask.shape[1:] == (1, 1, tokens.total)
+    if not (may_pad and fits and mask.dtype == torch.bool):
+        raise _refusal(mask)
+    lengths: Tensor = mask.sum((1, 2, 3), dtype=torch.int32)
+    return lengths - (tokens.total - tokens.text)
 
 
 def _refusal(mask: Any) -> InvalidInputError:

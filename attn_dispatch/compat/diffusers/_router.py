@@ -63,6 +63,7 @@ class Router:
             row = settings.pattern.row(self.transformer.component, now, step)
             dense = step < settings.dense_steps
         self._calls += 1
+        self._memo.begin(self._calls)
         return Call(self._number, self._calls, row, dense, gradients, tokens)
 
     def _read(self, timestep: Tensor) -> float:
@@ -82,8 +83,6 @@ class Router:
 
     def layer_call(self, call: Call, layer: int, *inputs: Any) -> Attention:
         """`inputs` are q, k, v, the mask and the scale."""
-        if self._memo.serial != call.serial:
-            self._memo = self._memo.for_call(call.serial)
         place = Place(
             self.transformer.name,
             layer,

@@ -3,7 +3,7 @@
 import os
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from attn_dispatch import InvalidInputError
 from attn_dispatch.compat.diffusers import _schedule_files
@@ -44,6 +44,10 @@ class Schedule:
     attention_share: float | None = None
     """Of the dense model's time, as measured."""
 
+    def __post_init__(self) -> None:
+        if self.windows:
+            vars(self).update(_schedule_files.validated(vars(self)))
+
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Schedule":
         """Read a file that `save` wrote, or one of FastVideo's tables."""
@@ -81,14 +85,15 @@ class Schedule:
     def _checked_for(self, architecture: Architecture) -> "Schedule":
         """A copy, since the caller may have changed this one and may do so again."""
         self._require_steps()
-        layers, heads = len(self.windows[0]), len(self.windows[0][0])
+        checked = replace(self)
+        layers, heads = len(checked.windows[0]), len(checked.windows[0][0])
         if Architecture(self.model or architecture.name, layers, heads) != architecture:
             raise InvalidInputError(
                 f"the schedule is for {self.model or 'a model'} with {layers} layers of {heads} "
                 f"heads; this {architecture.name} has {architecture.layers} layers of "
                 f"{architecture.heads} heads."
             )
-        return Schedule(**_schedule_files.validated(vars(self)))
+        return checked
 
     def windows_at(self, step: int, layer: int, canvas: Sequence[int] | None = None) -> Windows:
         """Each head's window, on the schedule's own canvas or on another."""
