@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import attn_dispatch as ad
-from attn_dispatch.plugin import device_constant
+from attn_dispatch.plugin import accumulation_dtype, device_constant
 
 LARGEST_INTEGER = 2**31 - 1
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -89,6 +89,13 @@ def described(op: str, q: Tensor, k: Tensor, options: Mapping[str, Any]) -> Any:
     check_queries_and_keys(q, k)
     k = k.detach()
     return ad.explain(op, q.detach(), k, k, **options).problem.args
+
+
+def score_dtype(q: Tensor, k: Tensor, scale: float) -> torch.dtype:
+    """At least fp32; fp64 for a scale at which fp32 scores would all overflow, or all vanish."""
+    if scale and not 2.0**-64 <= abs(scale) <= 2.0**64:
+        return torch.float64
+    return accumulation_dtype(torch.promote_types(q.dtype, k.dtype))
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.patterns import _inputs
-from attn_dispatch.plugin import accumulation_dtype, device_constant
+from attn_dispatch.plugin import device_constant
 
 
 @functools.lru_cache(maxsize=64)
@@ -40,9 +40,9 @@ def _scores(q: Tensor, k: Tensor, scale: float) -> Tensor:
     nvidia = (
         q.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(q.device)[0] >= 8
     )
-    if nvidia and q.dtype == k.dtype and q.itemsize == 2:
-        return torch.bmm(q, k, out_dtype=torch.float32).mul_(scale)
-    dtype = accumulation_dtype(q.dtype)
+    dtype = _inputs.score_dtype(q, k, scale)
+    if nvidia and q.dtype == k.dtype and q.itemsize == 2 and dtype == torch.float32:
+        return torch.bmm(q, k, out_dtype=dtype).mul_(scale)
     return (q.to(dtype) * scale) @ k.to(dtype)
 
 

@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from torch import Tensor
 
 import attn_dispatch as ad
 from attn_dispatch.patterns import _inputs, _plain_steps
-from attn_dispatch.plugin import accumulation_dtype
 
 
 def top_blocks(
@@ -87,9 +86,9 @@ def _triton_runs_on(device: torch.device) -> bool:
     return any(status.name == "triton" and status.available for status in statuses)
 
 
-def _steps(q: Tensor, k: Tensor, key_blocks: int) -> Any:
+def _steps(device: torch.device, dtype: torch.dtype, key_blocks: int) -> Any:
     """The module whose `block_means` and `keep_best` serve this call."""
-    if torch.float64 not in (q.dtype, k.dtype) and _triton_runs_on(q.device):
+    if dtype == torch.float32 and _triton_runs_on(device):
         from attn_dispatch.patterns import _triton_steps
 
         if key_blocks <= _triton_steps.MOST_KEY_BLOCKS:
@@ -111,17 +110,20 @@ def _choose(
     if not mask.numel():
         return mask
     batch, heads, _, key_blocks = mask.shape
-    steps = _steps(q, k, key_blocks)
-    dtype = accumulation_dtype(torch.promote_types(q.dtype, k.dtype))
+    scale = 1 / math.sqrt(q.shape[3]) if scale is None else scale
+    dtype = _inputs.score_dtype(q, k, scale)
+    steps = _steps(q.device, dtype, key_blocks)
     q_means, k_means = q, k  # As a caller who has the means passes them.
     if block_size > 1 or not q.dtype == k.dtype == dtype:
         q_means = steps.block_means(q, q_sizes, block_size, dtype, skips_nan=True)
         k_means = steps.block_means(k, kv_sizes, block_size, dtype, skips_nan=False)
     if top_p is None or top_p == 1:  # Rounding must not cost `top_p=1` its last blocks.
         top_k, top_p = min(top_k or key_blocks, key_blocks), None
-    scale = 1 / math.sqrt(q.shape[3]) if scale is None else scale
     rows = max(1, _inputs.most_scores(q.device) // (batch * heads * key_blocks))
-    for means, part in zip(q_means.split(rows, 2), mask.split(rows, 2), strict=True):
+    parts: Iterable[tuple[Tensor, Tensor]] = [(q_means, mask)]
+    if rows < mask.shape[2]:
+        parts = zip(q_means.split(rows, 2), mask.split(rows, 2), strict=True)
+    for means, part in parts:
         with _inputs.without_autocast(q.device):
             scores = means.reshape(batch, k.shape[1], -1, q.shape[3]) @ k_means.mT
         steps.keep_best(scores.view(part.shape), scale, kv_sizes, top_k, top_p, part)

@@ -152,6 +152,17 @@ def test_fp16_does_not_overflow_even_under_autocast(device):
     torch.testing.assert_close(found, expected.float(), atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("scale", [1e60, 0.0, -0.4])
+def test_odd_scales(scale, device):
+    q, k = (x.bfloat16() for x in tensors(189, device))
+    options, window = VIDEOS["ragged"] | {"scale": scale}, {"window": (1, 1, 1)}
+    saturated = options | window | {"scale": min(scale, 1e8)}  # Larger LSEs lose their difference.
+    expected = exact("sliding_tile", q.double(), k.double(), saturated, {"window": (9, 9, 9)})
+    kept = patterns.recall("sliding_tile", q, k, **options, **window)
+    torch.testing.assert_close(kept, expected.float())
+    torch.testing.assert_close(patterns.window_recalls(q, k, **options).recalls[..., 0], kept)
+
+
 @pytest.mark.parametrize("shape", [(0, 2, 189, 8), (2, 0, 189, 8)])
 def test_empty_tensors(shape):
     q = torch.empty(shape)

@@ -67,6 +67,17 @@ def test_of_equal_blocks_the_first_are_kept(choice, device):
     assert mask.flatten().tolist() == [True] * 3 + [False] * 5
 
 
+@pytest.mark.parametrize(
+    "choice",
+    [{"top_k": 2, "scale": 1e-60}, {"top_k": 2, "scale": -1e60}, {"top_p": 0.5, "scale": 1e60}],
+    ids=str,
+)
+def test_a_scale_beyond_fp32_still_ranks(choice, device):
+    q, k = torch.randn(2, 1, 1, 16, 4, device=device)
+    mask = patterns.top_blocks(q, k, block_size=2, **choice)
+    assert torch.equal(mask.cpu(), literal(q, k, 2, **choice))
+
+
 def test_fp16_does_not_overflow_even_under_autocast(device):
     q = torch.full((1, 1, 64, 16), 6e4, dtype=torch.float16, device=device)
     k = torch.cat([q * 0.9, q, q * 0.8], 2)
