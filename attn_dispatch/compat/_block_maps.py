@@ -39,7 +39,20 @@ def _attend_bshd(
 
 def _tokens_in_block(k: Tensor, blocks: int) -> int:
     """64, unless the keys fill that many blocks of 128, which FastVideo's sm_100 kernel takes."""
-    return 128 if k.ndim == 4 and k.shape[2] == 128 * blocks else 64
+    return 128 if k.ndim == 4 and 0 < k.shape[2] == 128 * blocks else 64
+
+
+def _key_blocks(k: Tensor, sizes: Tensor) -> int:
+    is_tensor = isinstance(sizes, Tensor)
+    if is_tensor and sizes.ndim and k.ndim == 4:
+        blocks = sizes.shape[-1]
+        if blocks == -(-k.shape[2] // _tokens_in_block(k, blocks)):
+            return blocks
+    came = f"has shape {list(sizes.shape)}" if is_tensor else f"is of type {type(sizes).__name__}"
+    raise ad.InvalidInputError(
+        f"`variable_block_sizes` {came}, and `k` has shape {list(k.shape)}; expected a tensor with "
+        "one entry for each block of 64 or 128 keys of [B,H,S,D]."
+    )
 
 
 def block_sparse_attn(
@@ -69,7 +82,7 @@ def block_sparse_attn_from_indices(
             f"{list(q2k_num.shape)}; expected integers, [B,H,query blocks,width] and the same "
             "without the width."
         )
-    blocks, numbers = variable_block_sizes.shape[-1], q2k_idx.long()
+    blocks, numbers = _key_blocks(k, variable_block_sizes), q2k_idx.long()
     places = torch.arange(numbers.shape[-1], device=numbers.device)
     listed = (places < q2k_num.to(numbers.device)[..., None]) & (numbers >= 0) & (numbers < blocks)
     # What is not listed goes to a spare column, so that nothing waits for the device.

@@ -162,6 +162,18 @@ def test_block_sparse_attn_from_indices_refuses(lists, length, message):
         ours.block_sparse_attn_from_indices(q, k, k, *indices, torch.tensor([64, 64]))
 
 
+@pytest.mark.parametrize("sizes", [[64, 64], torch.tensor(64), torch.tensor([64] * 3)], ids=str)
+def test_block_sparse_attn_from_indices_needs_a_size_for_each_block(sizes):
+    q, ones = torch.zeros(1, 1, 128, 8), torch.ones(1, 1, 2, dtype=torch.int32)
+    with pytest.raises(ad.InvalidInputError, match="`variable_block_sizes`"):
+        ours.block_sparse_attn_from_indices(q, q, q, ones[..., None], ones, sizes)
+
+
+def test_block_sparse_attn_without_keys_has_blocks_of_64():
+    q, k, sizes = torch.ones(1, 1, 128, 8), torch.ones(1, 1, 0, 8), torch.zeros(0).int()
+    assert torch.equal(ours.block_sparse_attn(q, k, k, torch.ones(1, 1, 2, 0), sizes)[0], 0 * q)
+
+
 def window_mask(canvas, window, text, text_length):
     """FastVideo's rule: the tiles within `size // 2` of a centre that is kept off the borders."""
     tiles = tile_by_tile(canvas, (6, 8, 8))
