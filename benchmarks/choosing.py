@@ -6,6 +6,8 @@ that are already in order. Windows: what `window_recalls` adds to dense attentio
 
 import functools
 import math
+import statistics
+import time
 from unittest import mock
 
 import torch
@@ -49,6 +51,17 @@ def in_turns(steps, seconds):
     return [ms for ms, _ in medians_in_turns(steps, "cuda", seconds)]
 
 
+def host_ms(step):
+    """How long a call takes to return, with the GPU idle when it starts."""
+    times = []
+    for _ in range(7):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        step()
+        times.append(1e3 * (time.perf_counter() - start))
+    return statistics.median(times)
+
+
 def main(timed=in_turns, seconds=1.0):
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
     for name, (canvas, heads) in VIDEOS.items():
@@ -64,6 +77,12 @@ def main(timed=in_turns, seconds=1.0):
                 )
         both, dense = timed(window_steps(qkv, canvas), seconds)
         print(f"{name}, window_recalls adds {both - dense:.2f} ms to {dense:.2f} ms", flush=True)
+
+    canvas, heads = VIDEOS["wan-480p"]
+    qkv = activations(canvas, heads)
+    whole, op, _ = block_steps(qkv, canvas, (4, 4, 4), "top_p")
+    steps = {"blocks": whole, "block_sparse": op, "windows and dense": window_steps(qkv, canvas)[0]}
+    print("host, ms:", ", ".join(f"{name} {host_ms(step):.2f}" for name, step in steps.items()))
 
 
 if __name__ == "__main__":

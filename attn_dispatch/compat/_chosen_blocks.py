@@ -11,7 +11,7 @@ from torch import Tensor
 import attn_dispatch as ad
 from attn_dispatch import patterns
 from attn_dispatch.compat._gather import has_kernel, permuted, permuted_with_means
-from attn_dispatch.compat._video_tiles import check_video, holds_data
+from attn_dispatch.compat._video_tiles import MOST_TOKENS, check_video, holds_data
 from attn_dispatch.plugin import device_constant
 
 
@@ -44,8 +44,8 @@ def chosen_block_attention(
     other blocks.
 
     Returns:
-        The output, a view of `[B,S,H,D]`, and the share of dense attention's pairs that were
-        visited, as a 0-d tensor on the device. Nothing waits for the device.
+        The output, which is `[B,S,H,D]` in memory, and the share of dense attention's pairs that
+        were visited, as a 0-d tensor on the device. Nothing waits for the device.
     """
     check_video(canvas, tile)
     video, size = math.prod(canvas), block_tokens(tile)
@@ -89,13 +89,19 @@ def _pair_shares(q_sizes: Tensor, kv_sizes: Tensor) -> Tensor:
     return pairs / pairs.mean()
 
 
+def _is_int(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
 def _valid_text(text_len: Any, q: Tensor, text: int) -> Tensor:
-    """`[B or 1, 1]` on the device, where it is clamped as the ops clamp it."""
+    """`[B or 1, 1]`. As in the ops, it is validated on the host and clamped on a GPU."""
+    if type(text_len) is Tensor and text_len.is_cpu and holds_data(q):
+        text_len = text_len.tolist()  # A plain copy to the GPU would wait for it, too.
     if not isinstance(text_len, Tensor):
         lengths = list(text_len) if isinstance(text_len, (list, tuple)) else [text_len]
-        if not all(isinstance(length, int) and 0 <= length <= text for length in lengths):
+        if not all(_is_int(length) and 0 <= length <= text for length in lengths):
             raise ad.InvalidInputError(
-                f"`text_len` is {text_len}; expected integers from 0 to {text}, the tokens that "
+                f"`text_len` is {text_len!r}; expected integers from 0 to {text}, the tokens that "
                 "are not video."
             )
         if torch.compiler.is_compiling():
@@ -120,7 +126,8 @@ def _places(canvas: Sequence[int], tile: Sequence[int], device: torch.device) ->
     """
     before = number = place = torch.zeros((), dtype=torch.int64, device=device)
     region = volume = before + 1
-    for length, edge in zip(canvas, tile, strict=True):
+    for length, given in zip(canvas, tile, strict=True):
+        edge = length if given > MOST_TOKENS else given
         position, rest = torch.arange(length, device=device), length % edge
         short = position >= length - rest
         start = short * (length - rest)

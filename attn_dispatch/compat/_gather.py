@@ -1,10 +1,12 @@
-"""Reorders the tokens of `[B,H,S,D]`, differentiably, into a view of `[B,S,H,D]`."""
+"""Reorders the tokens of `[B,H,S,D]`, differentiably, into the memory order of `[B,S,H,D]`."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 import attn_dispatch as ad
 
@@ -24,57 +26,62 @@ def has_kernel(x: Tensor) -> bool:
 
 
 def permuted(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-    tokens: Tensor = _Permute.apply(x.transpose(1, 2), order, inverse)
+    if has_kernel(x):  # torch's own is three times slower for a batch, and for any other layout.
+        return _gathered(x, order, inverse, None, False)[0]
+    tokens: Tensor = _Select.apply(x.transpose(1, 2), order, inverse)
     return tokens.transpose(1, 2)
 
 
 def permuted_with_means(
     x: Tensor, order: Tensor, inverse: Tensor, block_size: int, *, skips_nan: bool
-) -> tuple[Tensor, Tensor]:
+) -> Sequence[Tensor]:
     """Also the fp32 means `[B,H,blocks,D]`, without a gradient and without a second pass."""
-    tokens, means = _PermuteWithMeans.apply(
-        x.transpose(1, 2), order, inverse, block_size, skips_nan
+    return _gathered(x, order, inverse, block_size, skips_nan)
+
+
+def _gathered(x: Tensor, order: Tensor, inverse: Tensor, *options: Any) -> Sequence[Tensor]:
+    # The op alone costs the host less, but would drop a tangent, which the Function refuses.
+    tracked = x.requires_grad or unpack_dual(x).tangent is not None
+    results: Sequence[Tensor] = (
+        _Gather.apply(x, order, inverse, *options) if tracked else _gather(x, order, *options)
     )
-    return tokens.transpose(1, 2), means
+    return results
 
 
-def _gathered(x: Tensor, order: Tensor) -> Tensor:
-    # torch's own is three times slower for a batch, and for any other layout.
-    return _gather(x, order, None, False)[0] if has_kernel(x) else x.index_select(1, order)
-
-
-class _Permute(torch.autograd.Function):
-    """Its gradient is a gather too, where autograd's would add atomically."""
+class _Select(torch.autograd.Function):
+    """On `[B,S,H,D]`. Its gradient is a gather too, where autograd's would add atomically."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
         ctx.save_for_backward(inverse)
-        return _gathered(x, order)
+        return x.index_select(1, order)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _gathered(grad, *ctx.saved_tensors), None, None
+        return grad.index_select(1, *ctx.saved_tensors), None, None
 
 
-class _PermuteWithMeans(torch.autograd.Function):
+class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor, *options: Any) -> Any:
         ctx.save_for_backward(inverse)
-        out, means = _gather(x, order, *options)
-        ctx.mark_non_differentiable(means)
-        return out, means
+        out, *means = _gather(x, order, *options)
+        ctx.mark_non_differentiable(*means)
+        return out, *means
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-        return _gathered(grad, *ctx.saved_tensors), None, None, None, None
+    def backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+        return _gather(grad, *ctx.saved_tensors, None, False)[0], None, None, None, None
 
 
 def _empty_results(x: Tensor, _order: Tensor, block_size: int | None, _: bool) -> list[Tensor]:
+    batch, heads, length, head_size = x.shape
+    width = heads * head_size
+    out = x.new_empty_strided(x.shape, (length * width, head_size, width, 1))
     if block_size is None:
-        return [x.new_empty(x.shape)]
-    batch, length, heads, head_size = x.shape
+        return [out]
     shape = (batch, heads, (length + block_size - 1) // block_size, head_size)
-    return [x.new_empty(x.shape), x.new_empty(shape, dtype=torch.float32)]
+    return [out, x.new_empty(shape, dtype=torch.float32)]
 
 
 def _run(x: Tensor, order: Tensor, block_size: int | None, skips_nan: bool) -> list[Tensor]:

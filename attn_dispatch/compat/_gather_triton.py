@@ -19,8 +19,8 @@ def _gather_kernel(
     length,
     blocks,
     x_batch,
-    x_token,
     x_head,
+    x_token,
     x_channel,
     HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -61,8 +61,8 @@ def _gather_kernel(
 def gather(
     x: Tensor, order: Tensor, out: Tensor, means: Tensor | None, block_size: int, skips_nan: bool
 ) -> None:
-    """Fills `out` `[B,S,H,D]` and `means` `[B,H,blocks,D]`, both contiguous."""
-    batch, length, heads, head_size = x.shape
+    """Fills `out`, which is `[B,S,H,D]` in memory, and the contiguous `means` `[B,H,blocks,D]`."""
+    batch, heads, length, head_size = x.shape
     blocks, spans = -(-length // block_size), -(-heads * head_size // _COLUMNS)
     with torch.cuda.device_of(x):
         _gather_kernel[(batch * blocks * spans,)](

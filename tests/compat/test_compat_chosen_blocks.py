@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attn_dispatch as ad
@@ -49,6 +50,7 @@ def token_mask(q, k, canvas, tile, text_first=False, text_len=None, **choice):
         (0, {"top_k": 2}),
         (0, {"top_p": 0.5, "scale": 0.7, "tile": (1, 2, 4)}),
         (0, {"top_k": 1, "tile": (8, 4, 4)}),
+        (0, {"top_k": 1, "tile": (2**70, 2, 2)}),
         (70, {"top_k": 2}),
         (70, {"top_p": 0.5, "text_len": [70, 3]}),
         (70, {"top_k": 1, "text_len": 0, "text_first": True}),
@@ -87,6 +89,19 @@ def test_the_gather_kernel_changes_nothing(text, tile, monkeypatch, with_gradien
         results.append(with_gradients(chosen_block_attention, inputs, **options))
     torch.testing.assert_close(*results, equal_nan=True)
     assert results[1][0].isnan().any(-1).sum() == 1
+    untracked, _ = chosen_block_attention(*inputs, **options)
+    torch.testing.assert_close(untracked, results[0][0], equal_nan=True)
+    assert untracked.transpose(1, 2).is_contiguous()
+
+
+@pytest.mark.parametrize("kernel", [False, True])
+def test_a_tangent_is_refused_and_not_dropped(kernel, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(_gather, "has_kernel", lambda x: kernel)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    x, order = torch.ones(1, 1, 3, 4, device=device), torch.arange(3, device=device)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        _gather.permuted(forward_ad.make_dual(x, x.clone()), order, order)
 
 
 def test_block_sizes():
@@ -121,6 +136,8 @@ def test_it_compiles_and_takes_new_canvases(text_len, compiled, with_gradients):
         ({"canvas": (6, 6, 11)}, "396 tokens"),
         ({"tile": (4, 4)}, "`tile`"),
         ({"text_len": 6}, "from 0 to 5"),
+        ({"text_len": torch.tensor([1, 6])}, "from 0 to 5"),
+        ({"text_len": True}, "`text_len` is True"),
         ({"text_len": [1, 2, 3]}, r"\[B\] = \[2\]"),
         ({"top_p": 0.5}, "one of the two"),
     ],
@@ -138,7 +155,8 @@ def test_it_never_waits_and_replays_with_new_lengths():
     torch.cuda.set_sync_debug_mode("error")
     try:
         chosen_block_attention(q, k, v, **options)
-        chosen_block_attention(q, k, v, **options | {"text_len": 5})
+        for text_len in (5, torch.tensor([70, 3])):
+            chosen_block_attention(q, k, v, **options | {"text_len": text_len})
     finally:
         torch.cuda.set_sync_debug_mode("default")
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
