@@ -193,3 +193,17 @@ def test_the_published_tables_need_no_arguments(full, canvas, tmp_path):
     path.write_text(path.read_text().replace("1_0_1", "900000000_0_1"))
     with pytest.raises(ad.InvalidInputError, match="lacks the key 1_0_1"):
         Schedule.load(path)
+
+
+def test_layers_measure_the_same_alone_and_together(monkeypatch):
+    model, found = tiny.build("hunyuan", num_layers=2), []
+    for layers in (1, 2, 8):
+        monkeypatch.setattr("attn_dispatch.compat.diffusers._recall_sums._LAYERS_AT_ONCE", layers)
+        with calibrate(model, recall=0.4, tile=TILE, progress=False) as schedule:
+            for timestep, batch in ((900, 2), (900, 1), (300, 2)):
+                with torch.inference_mode():
+                    model(**tiny.inputs("hunyuan", timestep=timestep, batch=batch))
+        found.append(schedule)
+    for schedule in found[1:]:
+        assert schedule.windows == found[0].windows
+        assert_same(schedule.recalls, found[0].recalls)

@@ -8,35 +8,30 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from attn_dispatch import InvalidInputError, patterns
+from attn_dispatch import InvalidInputError
 from attn_dispatch.compat.diffusers import _stopwatch
 from attn_dispatch.compat.diffusers._attention import Attention
 from attn_dispatch.compat.diffusers._models import Architecture, transformers_of
 from attn_dispatch.compat.diffusers._patch import patch_of
 from attn_dispatch.compat.diffusers._patterns import Pattern
+from attn_dispatch.compat.diffusers._recall_sums import RecallSums
 from attn_dispatch.compat.diffusers._schedule import Schedule
 from attn_dispatch.compat.diffusers._settings import Settings
 from attn_dispatch.compat.diffusers._sparsify import Handle, check_count, check_share
 from attn_dispatch.compat.diffusers._tokens import Tokens
 from attn_dispatch.compat.diffusers._windows import Triple, as_triple, spelt
 
-# Measuring one query costs about as much as this many do in the dense model.
-_COST_OF_A_SAMPLE = 160
-_FEWEST_SAMPLES, _MOST_SAMPLES = 32, 512
-
 
 class _Calibration(Pattern):
-    """Runs dense, and sums every window's recall by step, layer and head."""
+    """Runs dense, and measures."""
 
     by_timestep = True
 
     def __init__(self, tile: Triple, samples: int | None, progress: Any) -> None:
         super().__init__(tile)
-        self.samples, self.progress = samples, progress
+        self.sums, self.progress = RecallSums(samples), progress
         self.steps: dict[tuple[float, str], int] = {}
-        self.sums: dict[tuple[int, int], tuple[Tensor, int]] = {}
         self.tokens: Tokens | None = None
-        self.candidates: tuple[Any, ...] = ()
         self.stopwatch = _stopwatch.Stopwatch()
         self.mesh: Any = None
 
@@ -48,8 +43,7 @@ class _Calibration(Pattern):
     def around_dense(self, attention: Attention) -> Iterator[None]:
         device, call, layer = attention.qkv[0].device, attention.call, attention.place.layer
         entered = _stopwatch.mark(device)
-        with torch.no_grad():
-            self._measure(attention)
+        self._measure(attention)
         started = _stopwatch.mark(device)
         yield
         places = [(call.router, call.serial, device, n) for n in (layer, layer - 1)]
@@ -65,32 +59,17 @@ class _Calibration(Pattern):
             )
         attention.first_head()  # It refuses heads of unknown place.
         self.tokens, self.mesh = self.tokens or call.tokens, attention.place.ulysses.mesh
-        affordable = min(
-            max(call.tokens.total // _COST_OF_A_SAMPLE, _FEWEST_SAMPLES), _MOST_SAMPLES
-        )
-        q, k = map(attention.order.gather, attention.qkv[:2])
-        found = patterns.window_recalls(
-            q,
-            k,
-            **attention.layout,
-            order="raster",
-            samples=self.samples or affordable,
-            seed=call.serial,
-        )
-        self.candidates = found.windows
-        place = call.step, attention.place.layer
-        total, count = self.sums.get(place, (0, 0))
-        self.sums[place] = found.recalls.sum(0) + total, count + len(q)
+        self.sums.add(attention)
 
     def _means(self, layers: int) -> Tensor:
         """`[steps,layers,heads,candidates]`. A layer that was skipped takes its nearest step."""
         timesteps, rows = [timestep for timestep, _ in self.steps], []
-        seen = [[s for s in self.steps.values() if (s, n) in self.sums] for n in range(layers)]
+        means = self.sums.means()
+        seen = [[s for s in self.steps.values() if (s, n) in means] for n in range(layers)]
         if not all(seen):
             raise InvalidInputError(
                 f"`calibrate` never saw layer {seen.index([])} run. Call the model in its block."
             )
-        means = {place: total.cpu() / count for place, (total, count) in self.sums.items()}
         for step, now in enumerate(timesteps):
             nearest = (min(own, key=lambda s: (abs(timesteps[s] - now), s != step)) for own in seen)
             rows.append(torch.stack([means[s, layer] for layer, s in enumerate(nearest)]))
@@ -119,7 +98,7 @@ class _Calibration(Pattern):
         schedule.components = components if any(components) else None
         schedule.recalls = _by_head(((recalls * 1e4).ceil() / 1e4).tolist(), float)
         schedule.attention_share = self.stopwatch.attention_share()
-        schedule.windows = _by_head(cheapest.tolist(), self.candidates.__getitem__)
+        schedule.windows = _by_head(cheapest.tolist(), self.sums.candidates.__getitem__)
 
 
 def _by_head(steps: list[Any], entry: Any) -> Any:
