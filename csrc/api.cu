@@ -19,6 +19,15 @@ const char* error_of(Action action) {
   }
 }
 
+template <class Call>
+const char* run(const Call& call, void (*forward)(const Call&), void (*backward)(const Call&)) {
+  return error_of([&] {
+    // Autograd's threads may have no context yet, and tensor maps need one.
+    attn::check(cudaSetDevice(call.device), "selecting the device");
+    (call.direction == ATTN_FORWARD ? forward : backward)(call);
+  });
+}
+
 }  // namespace
 
 int32_t attn_sm90_abi_version() { return ATTN_SM90_ABI_VERSION; }
@@ -38,9 +47,9 @@ const char* attn_sm90_probe() {
 }
 
 const char* attn_sm90_run(const AttnCall* call) {
-  return error_of([call] {
-    // Autograd's threads may have no context yet, and tensor maps need one.
-    attn::check(cudaSetDevice(call->device), "selecting the device");
-    call->direction == ATTN_FORWARD ? attn::forward(*call) : attn::backward(*call);
-  });
+  return run(*call, attn::forward, attn::backward);
+}
+
+const char* attn_sm90_run_floyd(const AttnFloydCall* call) {
+  return run(*call, attn::floyd::forward, attn::floyd::backward);
 }

@@ -4,7 +4,7 @@
 #include <stdint.h>
 
 // Raise it, here and in abi.py, with every change to this file or to what a call means.
-#define ATTN_SM90_ABI_VERSION 2
+#define ATTN_SM90_ABI_VERSION 3
 
 enum { ATTN_FLOAT16 = 0, ATTN_BFLOAT16 = 1 };
 enum { ATTN_SLIDING_TILE = 0, ATTN_BLOCK_SPARSE = 1 };
@@ -53,6 +53,36 @@ typedef struct {
   void* stream;
 } AttnCall;
 
+// [B,H,N,N',D], aligned as an AttnTensor is. The strides of N and N' are below 2^30.
+typedef struct {
+  void* data;
+  int64_t strides[4];
+} AttnPairTensor;
+
+// [B,H,I,K,J]. The strides of I, K and J are below 2^30. `data` is null if the caller gave none.
+typedef struct {
+  const void* data;
+  int64_t strides[5];
+} AttnScoreTerm;
+
+// floyd on graphs of at most 64 nodes.
+typedef struct {
+  int32_t direction, dtype, head_size;
+  int32_t batch, heads, rows, columns, pivots;  // B, H, I, K and J.
+  int32_t device;
+  float scale, softcap;  // A softcap of 0 is none.
+  float keep_scale;      // 1 / (1 - dropout_p)
+  uint32_t drop_below;   // The dropout threshold.
+  const int64_t* seed;   // Null without dropout.
+  AttnLengths lengths;
+  AttnScoreTerm mask, bias;  // Bytes, and fp32.
+  AttnPairTensor q, k_ij, v_ij, k_jk, v_jk, out;
+  float *lse, *row_max;  // Contiguous [B,H,I,K]. The second may be null.
+  AttnPairTensor grad_out, grad_q, grad_k_ij, grad_v_ij, grad_k_jk, grad_v_jk;
+  const float* grad_lse;  // Like lse, or null.
+  void* stream;
+} AttnFloydCall;
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -68,6 +98,7 @@ const char* attn_sm90_probe(void);
 
 // Enqueues the call on its stream. Returns null, or an error as attn_sm90_probe does.
 const char* attn_sm90_run(const AttnCall* call);
+const char* attn_sm90_run_floyd(const AttnFloydCall* call);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -8,4 +8,9 @@ namespace attn {
 void forward(const AttnCall& call);
 void backward(const AttnCall& call);
 
+namespace floyd {
+void forward(const AttnFloydCall& call);
+void backward(const AttnFloydCall& call);
+}  // namespace floyd
+
 }  // namespace attn

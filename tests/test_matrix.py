@@ -24,6 +24,8 @@ REFUSALS = {
     r"^floyd-(bias\w*|known_biased_mean|random_\d+)-triton-.*-backward": "no gradient for `bias`",
     r"^floyd-.*-triton-": "does not support `lengths`",
     r"^block_sparse-(short_blocks_24|huge_block)-(triton|sm90)-": "block_size",
+    r"^floyd-(many_\w+|npu_shape|random_\d+)-sm90-": "graphs of at most 64 nodes",
+    r"^floyd-.*-sm90-.*-backward": "no gradient for `bias`",
     r"-sm90-.*-float32-": r"not torch\.float32",
     r"-head_size_(16|20|48|256)-sm90-": "takes head sizes",
     r"-sm90-": "its CUDA library was not built",  # tests/sm90 fails if it should have been

@@ -12,6 +12,12 @@ __device__ __forceinline__ float fast_exp2(float x) {
   return y;
 }
 
+__device__ __forceinline__ float fast_inverse(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 // Unlike fminf, it keeps a NaN.
 __device__ __forceinline__ float at_most(float x, float limit) {
   float y;

@@ -3,7 +3,7 @@
 import functools
 
 from attn_dispatch.plugin import Backend, Kernel, Target, hookimpl
-from attn_dispatch_sm90 import calls, library, limits
+from attn_dispatch_sm90 import calls, floyd, library, limits
 from attn_dispatch_sm90.ranks import sliding_tile_forward_rank, usual_rank
 
 _kernel = functools.partial(
@@ -26,8 +26,18 @@ _block_sparse = functools.partial(
     options={"kv_block_sizes", "block_size", "return_lse"},
     check=limits.check_block_sparse,
 )
+_floyd = functools.partial(
+    _kernel,
+    op="floyd",
+    head_sizes=range(8, 257, 8),
+    options={"mask", "bias", "softcap", "dropout_p", "lengths", "return_lse", "return_stats"},
+    check=limits.check_floyd,
+    deterministic=True,
+)
 
 KERNELS = (
+    _floyd(direction="forward", run=floyd.forward),
+    _floyd(direction="backward", run=floyd.backward),
     _sliding_tile(
         direction="forward", run=calls.forward, rank=sliding_tile_forward_rank, deterministic=True
     ),

@@ -1,8 +1,8 @@
 """The structures of csrc/api.h, field by field."""
 
-from ctypes import POINTER, Structure, c_float, c_int32, c_int64, c_void_p
+from ctypes import POINTER, Structure, c_float, c_int32, c_int64, c_uint32, c_void_p
 
-VERSION = 2
+VERSION = 3
 
 FLOAT16, BFLOAT16 = 0, 1
 SLIDING_TILE, BLOCK_SPARSE = 0, 1
@@ -76,5 +76,51 @@ class AttnCall(Structure):
         ("grad_v", AttnTensor),
         ("grad_lse", c_void_p),
         ("workspace", c_void_p),
+        ("stream", c_void_p),
+    )
+
+
+class AttnPairTensor(Structure):
+    _fields_ = (("data", c_void_p), ("strides", c_int64 * 4))
+
+
+class AttnScoreTerm(Structure):
+    _fields_ = (("data", c_void_p), ("strides", c_int64 * 5))
+
+
+class AttnFloydCall(Structure):
+    _fields_ = (
+        ("direction", c_int32),
+        ("dtype", c_int32),
+        ("head_size", c_int32),
+        ("batch", c_int32),
+        ("heads", c_int32),
+        ("rows", c_int32),
+        ("columns", c_int32),
+        ("pivots", c_int32),
+        ("device", c_int32),
+        ("scale", c_float),
+        ("softcap", c_float),
+        ("keep_scale", c_float),
+        ("drop_below", c_uint32),
+        ("seed", c_void_p),
+        ("lengths", AttnLengths),
+        ("mask", AttnScoreTerm),
+        ("bias", AttnScoreTerm),
+        ("q", AttnPairTensor),
+        ("k_ij", AttnPairTensor),
+        ("v_ij", AttnPairTensor),
+        ("k_jk", AttnPairTensor),
+        ("v_jk", AttnPairTensor),
+        ("out", AttnPairTensor),
+        ("lse", c_void_p),
+        ("row_max", c_void_p),
+        ("grad_out", AttnPairTensor),
+        ("grad_q", AttnPairTensor),
+        ("grad_k_ij", AttnPairTensor),
+        ("grad_v_ij", AttnPairTensor),
+        ("grad_k_jk", AttnPairTensor),
+        ("grad_v_jk", AttnPairTensor),
+        ("grad_lse", c_void_p),
         ("stream", c_void_p),
     )

@@ -21,7 +21,7 @@ from attn_dispatch_sm90 import abi, library, limits, torch_private
 Args = BlockSparseArgs | SlidingTileArgs
 
 DTYPES = {torch.float16: abi.FLOAT16, torch.bfloat16: abi.BFLOAT16}
-_ALIGNMENT_BYTES, _ALIGNMENT_ELEMENTS = 16, 8
+ALIGNMENT_BYTES, ALIGNMENT_ELEMENTS = 16, 8
 
 
 def forward(problem: Problem, args: Args, result: Result) -> None:
@@ -94,9 +94,9 @@ def describe(problem: Problem, direction: int) -> abi.AttnCall:
         tile = limits.tile_on_canvas(args)
         call.sliding_tile = (args.canvas, tile, args.order == "raster", args.text_first, windows)
     else:
-        by_batch, by_head = _strides(args.block_mask)[:2]
+        by_batch, by_head = strides_of(args.block_mask)[:2]
         if args.kv_block_sizes is not None:
-            by_batch = by_batch or _strides(args.kv_block_sizes)[0]
+            by_batch = by_batch or strides_of(args.kv_block_sizes)[0]
         call.op = abi.BLOCK_SPARSE
         call.block_sparse = (args.block_size, batch if by_batch else 1, heads if by_head else 1)
     return call
@@ -105,17 +105,17 @@ def describe(problem: Problem, direction: int) -> abi.AttnCall:
 def point_at_pattern(call: abi.AttnCall, args: Args) -> None:
     """Fills in the tensors that say who sees whom."""
     if isinstance(args, SlidingTileArgs):
-        call.sliding_tile.text_len = _lengths(args.text_len)
+        call.sliding_tile.text_len = lengths_of(args.text_len)
     else:
         call.block_sparse.mask = args.block_mask.data_ptr()
-        call.block_sparse.mask_strides = _strides(args.block_mask)
-        call.block_sparse.kv_block_sizes = _lengths(args.kv_block_sizes)
+        call.block_sparse.mask_strides = strides_of(args.block_mask)
+        call.block_sparse.kv_block_sizes = lengths_of(args.kv_block_sizes)
 
 
 def addressable(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     """`tensor`, copied if TMA cannot address it, and its batch, head and token strides."""
     strides = _tma_strides(tensor.shape, tensor.stride())
-    if strides and tensor.data_ptr() % _ALIGNMENT_BYTES == 0:
+    if strides and tensor.data_ptr() % ALIGNMENT_BYTES == 0:
         return tensor, strides
     distinct = unexpanded(tensor, 3)
     return addressable(distinct.clone(memory_format=torch.contiguous_format).expand(tensor.shape))
@@ -123,8 +123,8 @@ def addressable(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
 
 @functools.lru_cache(maxsize=256)
 def _tma_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...] | None:
-    batch, head, token, column = _broadcasting(shape, strides)
-    if column != 1 or (batch | head | token) % _ALIGNMENT_ELEMENTS:
+    batch, head, token, column = broadcasting(shape, strides)
+    if column != 1 or (batch | head | token) % ALIGNMENT_ELEMENTS:
         return None
     # Batch and head share one 32-bit TMA axis, in steps of their strides' common divisor.
     last_plane = ((shape[0] - 1) * batch + (shape[1] - 1) * head) // (math.gcd(batch, head) or 1)
@@ -132,14 +132,14 @@ def _tma_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int,
 
 
 @functools.lru_cache(maxsize=256)
-def _broadcasting(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+def broadcasting(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
     """The strides, with 0 for an axis of size 1."""
     return tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
 
 
-def _strides(tensor: Tensor) -> tuple[int, ...]:
-    return _broadcasting(tensor.shape, tensor.stride())
+def strides_of(tensor: Tensor) -> tuple[int, ...]:
+    return broadcasting(tensor.shape, tensor.stride())
 
 
-def _lengths(tensor: Tensor | None) -> tuple[int, ...]:
-    return () if tensor is None else (tensor.data_ptr(), tensor.element_size(), *_strides(tensor))
+def lengths_of(tensor: Tensor | None) -> tuple[int, ...]:
+    return () if tensor is None else (tensor.data_ptr(), tensor.element_size(), *strides_of(tensor))

@@ -36,6 +36,8 @@ def load(folders: Iterable[Path]) -> ctypes.CDLL:
     library.attn_sm90_workspace_bytes.argtypes = library.attn_sm90_run.argtypes = [call]
     library.attn_sm90_workspace_bytes.restype = ctypes.c_int64
     library.attn_sm90_probe.restype = library.attn_sm90_run.restype = ctypes.c_char_p
+    library.attn_sm90_run_floyd.argtypes = [ctypes.POINTER(abi.AttnFloydCall)]
+    library.attn_sm90_run_floyd.restype = ctypes.c_char_p
     return library
 
 

@@ -12,6 +12,10 @@ MAX_TOKENS = 2**29
 MAX_UNITS = 2**30
 MAX_RAGGED_TOKENS = 2**24
 MAX_SCALE = 2.0**127  # Times log2(e), it must fit fp32.
+MAX_NODES = 64
+MAX_NODE_STRIDE = 2**30 - 1  # In elements of up to four bytes.
+MAX_GRAPH_HEADS = 2**31 - 1
+MAX_FLOYD_FACTOR = 2.0**64  # For the scale, the softcap and its inverse, which are applied in fp32.
 
 
 def _check_either_op(problem: Problem) -> Iterator[str]:
@@ -54,3 +58,22 @@ def check_block_sparse(problem: Problem) -> Iterator[str]:
     yield from _check_either_op(problem)
     if problem.args.block_size not in BLOCK_SIZES:
         yield f"block_size is {problem.args.block_size}; it takes 64, 128 or 256"
+
+
+def check_floyd(problem: Problem) -> Iterator[str]:
+    args = problem.args
+    batch, heads, *nodes = args.score_shape
+    if max(nodes) > MAX_NODES:
+        yield f"I, K and J are {nodes}; it takes graphs of at most {MAX_NODES} nodes"
+    if batch * heads > MAX_GRAPH_HEADS:
+        yield f"all graphs have {batch * heads} heads; it takes at most {MAX_GRAPH_HEADS}"
+    if abs(args.scale) > MAX_FLOYD_FACTOR:
+        yield f"`scale` is {args.scale:g}; it takes at most {MAX_FLOYD_FACTOR:.2g} in size"
+    if args.softcap is not None and max(args.softcap, 1 / args.softcap) > MAX_FLOYD_FACTOR:
+        span = f"{1 / MAX_FLOYD_FACTOR:.2g} to {MAX_FLOYD_FACTOR:.2g}"
+        yield f"`softcap` is {args.softcap:g}; it takes {span}"
+    # The output and the gradients are dense in the order of these, and cannot be copied instead.
+    for name, tensor in zip(args._fields[:5], args, strict=False):
+        batch_outermost = tensor.stride(0) == max(tensor.stride()) > 0
+        if tensor.numel() // (batch if batch_outermost else 1) > MAX_NODE_STRIDE:
+            yield f"one graph of `{name}` spreads over more than {MAX_NODE_STRIDE} elements"

@@ -14,7 +14,8 @@ CASES = {
     "sliding_chunk_2d": "globals",
     "split_k": "paged",
 }
-KERNELS = [*((op, "triton") for op in OPS), ("block_sparse", "sm90"), ("sliding_tile", "sm90")]
+KERNELS = [(op, "triton") for op in OPS]
+KERNELS += [(op, "sm90") for op in ("floyd", "block_sparse", "sliding_tile")]
 every_kernel = pytest.mark.parametrize(("op", "backend"), KERNELS)
 
 

@@ -13,8 +13,8 @@ FORMATS_AND_SCHEDULES = 2 * 2 * 3
 
 
 @pytest.fixture(scope="module")
-def kernels(built_library):
-    """The SASS of each pipelined kernel, by name."""
+def functions(built_library):
+    """The SASS of each kernel, by name."""
     folders = [os.environ["PATH"]]
     if triton := importlib.util.find_spec("triton"):
         folders.append(str(Path(triton.origin).parent / "backends/nvidia/bin"))
@@ -23,7 +23,12 @@ def kernels(built_library):
     listing = subprocess.check_output(
         [tool, "-sass", built_library._name], text=True, env={**os.environ, "PATH": path}
     )
-    functions = dict(part.split("\n", 1) for part in listing.split("Function : ")[1:])
+    return dict(part.split("\n", 1) for part in listing.split("Function : ")[1:])
+
+
+@pytest.fixture(scope="module")
+def kernels(functions):
+    """The pipelined ones."""
     found = {name: code for name, code in functions.items() if "ward_kernel" in name}
     assert len(found) == 2 * FORMATS_AND_SCHEDULES
     return found
@@ -53,3 +58,12 @@ def test_the_narrow_forwards_softmax_runs_under_a_matmul(kernels):
         assert steps, name
         for after_scores in steps:
             assert after_scores.split("WARPGROUP.DEPBAR")[0].count("MUFU.EX2") >= 64, name
+
+
+def test_small_graph_kernels_stay_short_and_spill_little(functions):
+    small = {name: code for name, code in functions.items() if "small_graph" in name}
+    assert len(small) == 2 * 2 * 7  # Directions, dtypes and sizes.
+    for name, code in small.items():
+        # A third of it serves options. The rest must fit the instruction cache.
+        assert code.count(";") < 10_000, name
+        assert len(re.findall(r"\bSTL\b", code)) < 40, name

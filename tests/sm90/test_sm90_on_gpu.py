@@ -6,21 +6,16 @@ the `alone` tests.
 
 import pytest
 import torch
+from hopper import DTYPES, ON_HOPPER, assert_conforms
 
 import attn_dispatch as ad
-from attn_dispatch.testing import Case, Cell, Maker, run_cell
+from attn_dispatch.testing import Maker
 from attn_dispatch.testing.cases._common import far_apart
 from attn_dispatch.testing.cases.block_sparse import with_valid_sizes
 from attn_dispatch.testing.cases.sliding_tile import video
 from attn_dispatch_sm90.limits import MAX_RAGGED_TOKENS
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(
-        torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0),
-        reason="needs a Hopper GPU",
-    ),
-]
+pytestmark = ON_HOPPER
 
 
 def uneven_blocks(make, head_size, heads=24, blocks=41):
@@ -49,14 +44,6 @@ SCHEDULES = pytest.mark.parametrize(
     [("block_sparse", uneven_blocks), ("sliding_tile", odd_tiles), ("sliding_tile", ragged_tiles)],
 )
 HEAD_SIZES = pytest.mark.parametrize("head_size", [64, 128])
-DTYPES = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-
-
-def assert_conforms(op, build, dtype, **traits):
-    case = Case("load", build, **traits)
-    for direction in "forward", "backward":
-        outcome = run_cell(Cell(op, "load", "sm90", "cuda", dtype, direction), case)
-        assert outcome.status == "passed", outcome.reason
 
 
 @SCHEDULES

@@ -1,0 +1,88 @@
+"""What the small-graph kernels take and decline, and which tensors they read in place."""
+
+import pytest
+import torch
+
+import attn_dispatch as ad
+from attn_dispatch_sm90 import floyd
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def choice(nodes=(40, 40, 40), batch=48, head_size=64, **options):
+    i, k, j = nodes
+    q, ij, jk = (meta(batch, 4, *pair, head_size) for pair in ((i, k), (i, j), (j, k)))
+    return ad.explain("floyd", q.requires_grad_(), ij, ij, jk, jk, device="h100", **options)
+
+
+def reasons(chosen):
+    return "; ".join(r for v in chosen.verdicts if v.backend == "sm90" for r in v.reasons)
+
+
+def test_floydnets_calls_are_taken():
+    options = {"mask": meta(48, 1, 40, 1, 40, dtype=torch.bool), "dropout_p": 0.1, "softcap": 5.0}
+    chosen = choice(**options, lengths=meta(48, dtype=torch.int32), bias=meta(40))
+    assert (chosen.backend, chosen.backward_backend) == ("sm90", "sm90")
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"nodes": (65, 4, 4)}, "at most 64 nodes"),
+        ({"nodes": (4, 65, 4)}, "at most 64 nodes"),
+        ({"nodes": (4, 4, 65)}, "at most 64 nodes"),
+        ({"bias": meta(40).requires_grad_()}, "no gradient for `bias`"),
+        ({"head_size": 20}, "head sizes"),
+        ({"scale": -1e20}, "`scale`"),
+        ({"softcap": 1e-20}, "`softcap`"),
+        ({"softcap": 1e20}, "`softcap`"),
+        ({"batch": 2**29}, "2147483648 heads"),
+    ],
+)
+def test_limits_have_reasons(changes, reason):
+    assert reason in reasons(choice(**changes))
+
+
+def test_only_graphs_that_interleave_are_limited_in_number():
+    def declined(tensor):
+        return reasons(ad.explain("floyd", *[tensor] * 5, device="h100"))
+
+    assert declined(meta(2**14, 4, 40, 40, 64)) == ""
+    assert "spreads over" in declined(meta(40, 40, 2**14, 4, 64).permute(2, 3, 0, 1, 4))
+
+
+def test_slices_and_expanded_tensors_are_read_in_place():
+    projection = torch.empty(2, 6, 6, 5, 4, 16, dtype=torch.float16).permute(3, 0, 4, 1, 2, 5)
+    assert floyd.addressable(view := projection[3]) == (view, (11520, 16, 1920, 320))
+    assert floyd.addressable(view := view[:1, :, :1].expand(2, 4, 6, 6, 16))[0] is view
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda flat: flat[1:97].view(1, 2, 2, 3, 8),
+        lambda flat: flat[:96].view(1, 2, 2, 8, 3).mT,
+        lambda flat: flat[:144].view(1, 2, 2, 3, 12)[..., :8],
+    ],
+)
+def test_other_views_are_copied_but_not_expanded(view):
+    tensor = view(torch.arange(200, dtype=torch.float16)).expand(5, 2, 2, 3, 8)
+    copy, strides = floyd.addressable(tensor)
+    assert torch.equal(copy, tensor)
+    assert (copy.data_ptr() % 16, strides) == (0, (0, 48, 24, 8))
+
+
+def test_nodes_too_far_apart_are_copied():
+    tensor = meta(2**32).as_strided((1, 1, 2, 2, 8), (0, 0, 2**30, 8, 1))
+    assert floyd.addressable(tensor)[1] == (0, 0, 16, 8)
+    assert floyd.score_term(tensor, tensor.dtype)[1] == (0, 0, 16, 8, 1)
+
+
+def test_a_bias_is_widened_but_not_expanded():
+    bias = torch.arange(6, dtype=torch.bfloat16).view(2, 1, 1, 1, 3).expand(2, 4, 5, 5, 3)
+    copy, strides = floyd.score_term(bias, torch.float32)
+    assert torch.equal(copy.expand_as(bias), bias.float())
+    assert strides == (3, 0, 0, 0, 1)
+    assert floyd.score_term(copy, torch.float32)[0] is copy
