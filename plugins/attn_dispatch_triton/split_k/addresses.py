@@ -48,7 +48,7 @@ def locate_keys(paging, batch, first, in_tile, real, PAGE_SIZE: tl.constexpr):
 
 @triton.jit
 def key_rows(cache, location, ALIGN: tl.constexpr):
-    """Pointers to located keys in one head of k or v. The last term is hoisted out of the loop."""
+    """Pointers to located keys in one head of k or v."""
     head, slab_stride, key_stride = cache
     slab, first, place = location
     moving = wide(slab, slab_stride) + wide(first, key_stride)
@@ -60,17 +60,6 @@ def load_channels(rows, exists, FIRST: tl.constexpr, COUNT: tl.constexpr, SIZE: 
     """COUNT channels of `rows`, from FIRST on. Padding is never loaded, so it may hold NaN."""
     channel = FIRST + tl.arange(0, COUNT)[None, :]
     return tl.load(rows[:, None] + channel, exists[:, None] & (channel < SIZE), 0.0)
-
-
-@triton.jit
-def load_values(rows, exists, COUNT: tl.constexpr, SIZE: tl.constexpr, BY_CHANNEL: tl.constexpr):
-    """A tile of v. One that will be transposed is loaded that way, to be converted in registers."""
-    if BY_CHANNEL:
-        channel = tl.arange(0, COUNT)[:, None]
-        tile = tl.load(rows[None, :] + channel, exists[None, :] & (channel < SIZE), 0.0).T
-    else:
-        tile = load_channels(rows, exists, 0, COUNT, SIZE)
-    return tile
 
 
 @triton.jit

@@ -60,7 +60,8 @@ def _attend(q_pieces, scale, k_scale, span, caches, changes, C: tl.constexpr):
         *("bias_batch", "bias_head", "bias_query", "bias_key"),
         *("sinks_stride", "k_scale_stride", "v_scale_stride"),
         *("batches", "capacity", "causal", "window"),
-    ]
+    ],
+    do_not_specialize_on_alignment=["lens", "starts", "table", "sinks", "k_scales", "v_scales"],
 )
 def attend_parts(
     q, k, v, lens, starts, table, bias, sinks, k_scales, v_scales, out, lse, workspace,
@@ -127,12 +128,13 @@ def attend_parts(
         k_scale = fp8.head_scale(k_scales, kv_head, k_scale_stride)
         v_scale = fp8.head_scale(v_scales, kv_head, v_scale_stride)
         if sinks is not None:
-            # Only a lane's first part counts the sink.
-            sink = tl.load(sinks + wide(head, sinks_stride), exists & opens, float("-inf"))
+            sink = tl.load(sinks + wide(head, sinks_stride)).to(tl.float32)
 
         largest, weight, acc = _attend(q_pieces, scale, k_scale, span, caches, changes, C)
         if sinks is not None:
-            largest, weight, acc = with_sink(largest, weight, acc, sink.to(tl.float32))
+            # Only a lane's first part counts the sink.
+            sink = tl.where(opens, sink, float("-inf"))
+            largest, weight, acc = with_sink(largest, weight, acc, sink)
 
         lane, channel = batch * kv_heads + kv_head, tl.arange(0, C.BLOCK_V)[None, :]
         parts = (lane_position + units - 1) // share - lane_position // share + 1

@@ -24,6 +24,8 @@ from attn_dispatch_triton.split_k.tiling import (
 from attn_dispatch_triton.split_k.variant import Variant
 
 MERGE_ELEMENTS = 8192
+# Small merges take few warps, so that all their programs are on the chip at once.
+MERGE_WARP_ELEMENTS = 1024
 
 
 class _Launches(NamedTuple):
@@ -46,8 +48,8 @@ def _strides(prefix: str, axes: str, tensor: Any, unit: int = 1) -> dict[str, in
 
 
 def _values_in_keys(k: Tensor, v: Tensor) -> bool:
-    """Whether the first tile of a key is its value."""
-    if k.data_ptr() != v.data_ptr() or k.stride() != v.stride():
+    """Whether the first tile of a key is its value. fp8 values are faster read again, in pairs."""
+    if k.data_ptr() != v.data_ptr() or k.stride() != v.stride() or k.itemsize == 1:
         return False
     size = v.shape[3]
     return size <= k.shape[3] and size == power_of_two(size) == key_channels(k.shape[3])[0]
@@ -81,6 +83,7 @@ def _prepare(
         BALANCED=schedule.splits is None,
         OVERLAP=nvidia_generation(device) >= 90 and not interpreting(),
         FROM_FIRST_KEY=starts is None and args.window is None,
+        MASK_EDGES_ONLY=tiling.warps_own_rows,
         BIASED=args.bias is not None,
         FP8=k.dtype != q.dtype,
         PAIRED=tiling.paired,
@@ -118,7 +121,6 @@ def _prepare(
         C=Variant(*map(tl.constexpr, variant)),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        **({"maxnreg": tiling.maxnreg} if tiling.maxnreg else {}),
     )
     if schedule.splits == 1:
         return _Launches(attend, None, 0)
@@ -137,6 +139,7 @@ def _prepare(
         PARTS=schedule.merge_parts,
         CHANNELS=channels,
         num_stages=1,
+        num_warps=min(4, cdiv(schedule.merge_parts * channels, MERGE_WARP_ELEMENTS)),
         **({"launch_pdl": True} if variant.OVERLAP else {}),
     )
     part = rows * (variant.BLOCK_V + PART_TAIL.value)

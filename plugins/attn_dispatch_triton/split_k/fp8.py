@@ -1,4 +1,4 @@
-"""Queries for an e4m3 cache.
+"""An e4m3 cache: its conversion, its scales, and the queries that meet it.
 
 One instruction turns two e4m3 numbers into fp16, and bf16 takes several. So a bf16 query is
 multiplied in fp16, after a power of two has moved each row's largest element to the top of that
@@ -15,7 +15,8 @@ FP16_TOP = tl.constexpr(14)
 BF16_TOP = tl.constexpr(100)
 # Weights are rounded to fp16 at this size, where the small ones do not underflow.
 WEIGHT_GAIN = tl.constexpr(2.0**14)
-# Sorts two pairs of e4m3 numbers into the even and the odd ones, and converts either.
+# Values have to be transposed on their way to the tensor cores, which is fast only for 16-bit
+# elements. So they travel as pairs of channels, and this converts the even or the odd ones.
 _CONVERT = """{{
     .reg .b32 sorted;
     .reg .b16 even, odd;

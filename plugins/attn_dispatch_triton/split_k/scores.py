@@ -1,6 +1,6 @@
 """What happens to scores between the product and the softmax.
 
-Each change is one function, which does nothing if its argument is None.
+Each change is one function. That of an option which was not given compiles to nothing.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -52,7 +52,5 @@ def masked(scores, key, row_keys, FROM_FIRST_KEY: tl.constexpr):
 @triton.jit
 def with_sink(largest, weight, acc, sink):
     """The state after one more key, whose natural score is `sink` and whose value is 0."""
-    if sink is not None:
-        largest, factor, weights = rebase(largest, sink[:, None], 1, LOG2_E)
-        weight, acc = weight * factor + tl.sum(weights, 1), acc * factor[:, None]
-    return largest, weight, acc
+    largest, factor, weights = rebase(largest, sink[:, None], 1, LOG2_E)
+    return largest, weight * factor + tl.sum(weights, 1), acc * factor[:, None]

@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 
 class Variant(NamedTuple):
-    """Its compile-time constants. Dtypes, and which arguments are None, make variants too."""
+    """Its compile-time constants. Dtypes, and which arguments are None, make variants too.
+
+    BLOCK_M to BLOCK_V, GRAIN and PAIRED are those of a `Tiling`.
+    """
 
     HEAD_SIZE: int
     VALUE_SIZE: int
@@ -28,9 +31,10 @@ class Variant(NamedTuple):
     """The merge is put on the chip while the parts are still being computed."""
     FROM_FIRST_KEY: bool
     """There are neither starts nor a window."""
+    MASK_EDGES_ONLY: bool
+    """Key tiles that every row sees go unmasked. The branch pays only with many rows."""
     BIASED: bool
     FP8: bool
     PAIRED: bool
-    """fp8 values are loaded two channels at a time."""
     VALUES_IN_KEYS: bool
     """`v` is a view of the first BLOCK_D channels of `k`, as in MLA, and is not read again."""
