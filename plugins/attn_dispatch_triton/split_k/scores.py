@@ -18,12 +18,11 @@ def capped(scores, softcap):
     if softcap is not None:
         ratio = scores * (1 / softcap)
         far = softcap - 2 * softcap / (tl.exp2(ratio * (2 * LOG2_E)) + 1)
-        # Near zero that difference cancels. This polynomial is within fp32's precision there.
+        # Near zero that difference cancels. This fit of tanh(x) / x has fp32's precision there.
         square = ratio * ratio
-        near = (
-            (square * 0.0172344841 - 0.0530417862) * square + 0.133258168
-        ) * square - 0.333331407
-        scores = tl.where(square < 0.25, (near * square + 1) * scores, far)
+        near = (square * 0.0172344841 - 0.0530417862) * square + 0.133258168
+        near = (near * square - 0.333331407) * square + 1
+        scores = tl.where(square < 0.25, near * scores, far)
     return scores
 
 
