@@ -24,7 +24,7 @@ REFUSALS = {
     r"^floyd-(bias\w*|known_biased_mean|random_\d+)-triton-.*-backward": "no gradient for `bias`",
     r"^floyd-.*-triton-": "does not support `lengths`",
     r"^block_sparse-(short_blocks_24|huge_block)-(triton|sm90)-": "block_size",
-    r"^floyd-(many_\w+|npu_shape|random_\d+)-sm90-": "graphs of at most 64 nodes",
+    r"^floyd-.*-sm90-": r"I, K and J are .*\b(6[5-9]|[7-9]\d|\d{3})\b",
     r"^floyd-.*-sm90-.*-backward": "no gradient for `bias`",
     r"-sm90-.*-float32-": r"not torch\.float32",
     r"-head_size_(16|20|48|256)-sm90-": "takes head sizes",

@@ -4,7 +4,7 @@ import functools
 import importlib
 import importlib.metadata
 import operator
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 
 from packaging.specifiers import SpecifierSet
@@ -114,14 +114,18 @@ def _version_reasons(kernel: Kernel) -> Iterator[str]:
             yield f"needs {package}{specifier}, not {version}"
 
 
+def _in_words(sizes: Container[int]) -> str:
+    if not isinstance(sizes, range) or not sizes:
+        return str(sizes)
+    return f"{sizes[0]} to {sizes[-1]}" + (f" in steps of {sizes.step}" if sizes.step != 1 else "")
+
+
 def _limit_reasons(kernel: Kernel, problem: Problem) -> Iterator[str]:
     if problem.dtype not in kernel.dtypes:
         yield f"takes {', '.join(sorted(map(str, kernel.dtypes)))}, not {problem.dtype}"
     sizes = kernel.head_sizes
     if sizes is not None and problem.head_size not in sizes:
-        stepwise = isinstance(sizes, range) and sizes.step == 1
-        known = f"{sizes[0]} to {sizes[-1]}" if isinstance(sizes, range) and stepwise else sizes
-        yield f"takes head sizes {known}, not {problem.head_size}"
+        yield f"takes head sizes {_in_words(sizes)}, not {problem.head_size}"
     undeclared = problem.options.difference(kernel.options)
     if kernel.direction == "backward":
         undeclared -= {"return_stats"}

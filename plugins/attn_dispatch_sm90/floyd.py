@@ -43,11 +43,8 @@ def _run(
 
     # Temporaries must outlast the launch, or the allocator would hand them out again.
     alive = []
-    for name, tensor in (
-        *zip(_VALUES, args, strict=False),
-        ("out", result.out),
-        *gradients.items(),
-    ):
+    tensors = {name: getattr(args, name) for name in _VALUES} | {"out": result.out, **gradients}
+    for name, tensor in tensors.items():
         tensor, strides = addressable(tensor)
         alive.append(tensor)
         setattr(call, name, (tensor.data_ptr(), strides))

@@ -34,7 +34,7 @@ def test_floydnets_calls_are_taken():
         ({"nodes": (4, 65, 4)}, "at most 64 nodes"),
         ({"nodes": (4, 4, 65)}, "at most 64 nodes"),
         ({"bias": meta(40).requires_grad_()}, "no gradient for `bias`"),
-        ({"head_size": 20}, "head sizes"),
+        ({"head_size": 20}, "head sizes 8 to 256 in steps of 8, not 20"),
         ({"scale": -1e20}, "`scale`"),
         ({"softcap": 1e-20}, "`softcap`"),
         ({"softcap": 1e20}, "`softcap`"),
