@@ -4,6 +4,7 @@ import importlib
 import math
 import sys
 from collections.abc import Callable
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -61,7 +62,8 @@ def padded_pivotal_attention(
     """`pivotal_attention` for batches of graphs that are padded at their ends.
 
     The nodes after the last pivot that a boolean `attn_mask` leaves to a graph are its padding.
-    They are skipped: a pair with one of them gets 0, and the other pairs are not affected.
+    They are skipped: a pair with one of them gets 0. The other pairs are not affected, except that
+    a fully masked one gives the mean over its graph's own pivots.
     """
     tensors = q_ik, k_ij, v_ij, k_jk, v_jk
     return _attend(tensors, attn_mask, dropout, scale, inf, softmax_cap, skip_padding=True)
@@ -70,13 +72,9 @@ def padded_pivotal_attention(
 class Patch:
     """Undoes `patch`, on `remove()` or at the end of a `with` block."""
 
-    def __init__(self, replaced: list[tuple[dict[str, Any], Callable[..., Tensor]]]) -> None:
-        self._replaced = replaced
-
     def remove(self) -> None:
-        while self._replaced:
-            namespace, function = self._replaced.pop()
-            namespace[_NAME] = function
+        _patches.pop(self, None)
+        _install_latest()
 
     def __enter__(self) -> "Patch":
         return self
@@ -85,22 +83,40 @@ class Patch:
         self.remove()
 
 
+# The patches in force, oldest first, and what each module held before any of them.
+_patches: dict[Patch, Callable[..., Tensor]] = {}
+_originals: dict[ModuleType, object] = {}
+
+
 def patch(*, skip_padding: bool = False) -> Patch:
     """Put ours in place of `pivotal_attention`, in `floydnet` and in modules that imported it.
 
-    `skip_padding` chooses `padded_pivotal_attention`.
+    `skip_padding` chooses `padded_pivotal_attention`. Of several patches, the latest holds.
     """
-    home = importlib.import_module("floydnet.functional").__name__
-    ours = padded_pivotal_attention if skip_padding else pivotal_attention
-    replaced: list[tuple[dict[str, Any], Any]] = []
+    home = vars(importlib.import_module("floydnet.functional"))
     for name, module in list(sys.modules.items()):
-        namespace = getattr(module, "__dict__", {})  # Asking a lazy module would make it import.
-        held = namespace.get(_NAME)
-        in_package = name.partition(".")[0] == "floydnet" and held is not None
-        if in_package or getattr(held, "__module__", None) == home:
-            replaced.append((namespace, held))
-            namespace[_NAME] = ours
-    return Patch(replaced)
+        held = _namespace(module).get(_NAME) if issubclass(type(module), ModuleType) else None
+        # A wrapper may copy the name and module of FloydNet's function, but not its globals.
+        theirs = type(held) is FunctionType and held.__globals__ is home and held.__name__ == _NAME
+        if theirs or (held is not None and name.partition(".")[0] == "floydnet"):
+            _originals.setdefault(module, held)
+    handle = Patch()
+    _patches[handle] = padded_pivotal_attention if skip_padding else pivotal_attention
+    _install_latest()
+    return handle
+
+
+def _namespace(module: ModuleType) -> dict[str, Any]:
+    """Unlike `vars`, it does not make a lazy module load."""
+    namespace: dict[str, Any] = object.__getattribute__(module, "__dict__")
+    return namespace
+
+
+def _install_latest() -> None:
+    for module, original in _originals.items():
+        _namespace(module)[_NAME] = next(reversed(_patches.values()), original)
+    if not _patches:
+        _originals.clear()
 
 
 def _attend(

@@ -1,4 +1,6 @@
 import copy
+import functools
+import importlib.util
 import math
 import sys
 import types
@@ -168,12 +170,37 @@ def test_patch_reaches_every_holder_and_is_undone(monkeypatch):
         assert held() == {pivotal_attention}
         assert (user.original, stranger.pivotal_attention) == (theirs, print)
         with patch(skip_padding=True):
-            assert floydnet.transformer.pivotal_attention is padded_pivotal_attention
+            assert held() == {padded_pivotal_attention}
             assert pivotal_attention is not padded_pivotal_attention  # As this module imported it.
         assert held() == {pivotal_attention}
         outer.remove()
         assert held() == {theirs}
     assert held() == {theirs}
+
+    first, second = patch(skip_padding=True), patch()
+    assert held() == {pivotal_attention}
+    first.remove()
+    assert held() == {pivotal_attention}
+    second.remove()
+    assert held() == {theirs}
+
+
+def test_patch_leaves_other_functions_of_that_name_and_lazy_modules_alone(monkeypatch, tmp_path):
+    @functools.wraps(floydnet.pivotal_attention)
+    def doubled(*args):
+        return 2 * doubled.__wrapped__(*args)
+
+    (tmp_path / "lazy.py").write_text("raise AssertionError('loaded')")
+    spec = importlib.util.spec_from_file_location("lazy", tmp_path / "lazy.py")
+    spec.loader = importlib.util.LazyLoader(spec.loader)
+    lazy, user = importlib.util.module_from_spec(spec), types.ModuleType("user")
+    spec.loader.exec_module(lazy)
+    for name, module in (("lazy", lazy), ("user", user), ("blocked", None)):
+        monkeypatch.setitem(sys.modules, name, module)
+    for own in (doubled, floydnet.pivotal_attention3):
+        user.pivotal_attention = own
+        with patch():
+            assert user.pivotal_attention is own
 
 
 @pytest.mark.parametrize("pivots_only", [False, True])
