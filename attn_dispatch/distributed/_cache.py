@@ -14,6 +14,7 @@ from attn_dispatch._runtime.dispatch import call
 from attn_dispatch._runtime.merge import merge
 from attn_dispatch.distributed._axes import MERGED
 from attn_dispatch.distributed._layout import Layout
+from attn_dispatch.distributed._ranges import compact
 from attn_dispatch.ops._formula import masked_attention
 from attn_dispatch.ops.split_k import SplitKArgs, dequantized
 
@@ -64,6 +65,7 @@ class _LocalKeys:
 
 def _at(bias: Tensor, places: Tensor) -> Tensor:
     """A bias at `[B,n]` positions of each row."""
+    bias = compact(bias)
     if bias.shape[3] == 1:
         return bias
     index = places[:, None, None].expand(-1, *bias.shape[1:3], -1)

@@ -15,6 +15,7 @@ from attn_dispatch._contract.checks import LARGEST_INTEGER
 from attn_dispatch._contract.tensors import with_rank, without_rank
 from attn_dispatch._runtime import indices
 from attn_dispatch.distributed._layout import Layout
+from attn_dispatch.distributed._ranges import compact
 
 
 class Padding:
@@ -39,10 +40,11 @@ class Padding:
         for name, padding in zip(self.layout.spec.names("value"), paddings, strict=True):
             changed[name] = local[name].masked_fill(padding, 0)
         if (given := local.get("bias")) is not None:
-            bias = with_rank(given, 5)
+            bias = with_rank(compact(given), 5)
             shared = [axis for axis, size in enumerate(bias.shape) if size == 1]
             only_padding = self.pairs.all(shared, keepdim=True) if shared else self.pairs
-            changed["bias"] = without_rank(bias.masked_fill(only_padding, 0), given.ndim)
+            bias = without_rank(bias.masked_fill(only_padding, 0), given.ndim)
+            changed["bias"] = bias.expand(given.shape)
         return changed
 
     def finished(self, results: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -3,7 +3,10 @@
 import itertools
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
+
+from attn_dispatch._contract.tensors import unexpanded
 
 
 def chunks(whole: range, count: int) -> list[range]:
@@ -53,3 +56,8 @@ def take(tensor: Tensor, axis: int, part: range) -> Tensor:
 
 def resized(shape: Sequence[int], axis: int, size: int) -> list[int]:
     return [size if place == axis else old for place, old in enumerate(shape)]
+
+
+def compact(bias: Tensor) -> Tensor:
+    """What is worth copying of an expanded bias: all of it only if each entry needs a gradient."""
+    return bias if bias.requires_grad and torch.is_grad_enabled() else unexpanded(bias)

@@ -1,10 +1,12 @@
 """floyd's lengths and split_k's options keep their meaning under every split."""
 
 import itertools
+import math
 
 import pytest
 import sharding as s
 import torch
+from helpers import LargestTensor
 from sharding import FLOYD_VALUES, R, compare
 
 import attn_dispatch as ad
@@ -106,6 +108,24 @@ def sharded_terms():
 
 def test_decoding_options_that_are_sharded_themselves(worlds):
     worlds[2].run(sharded_terms)
+
+
+def expanded_biases():
+    graphs = s.floyd(2, 3, 16, 16, 32) | {"lengths": [9, 32]}
+    pages = s.qkv(4, 16, 1, 2, 16) | {"page_table": torch.randint(4, (4, 64))}
+    for op, named, placed, scores in (
+        ("floyd", graphs, {FLOYD_VALUES: 2}, (2, 3, 16, 16, 32)),
+        ("split_k", pages, {"k v": 2}, (4, 16, 2, 1024)),
+    ):
+        named["bias"] = torch.randn(scores[-1], dtype=torch.float64).expand(scores)
+        compare(op, named, placed)
+        with torch.no_grad(), LargestTensor() as largest:
+            ad.call(op, **s.distribute(named, placed))
+        assert largest.elements < math.prod(scores) // 2
+
+
+def test_an_expanded_bias_is_not_written_out(worlds):
+    worlds[2].run(expanded_biases)
 
 
 def every_window():
