@@ -71,8 +71,8 @@ class OpSpec(Generic[ArgsT]):
     has no elements. Such a call gives zeros and runs no kernel."""
     empty_forward: Callable[[ArgsT, Result], None] | None = None
     """Amends the zeros and the LSE of `-inf` that an empty call gives."""
-    empty_backward: Callable[[ArgsT, Upstream, Mapping[str, Tensor]], None] | None = None
-    """Amends its gradients of zero."""
+    empty_backward: Callable[[ArgsT, Result, Upstream, Mapping[str, Tensor]], None] | None = None
+    """Amends its gradients of zero. The result may have been merged with that of other keys."""
     traits: Mapping[str, Callable[[ArgsT], bool]] = field(default_factory=dict)
     """Unusual properties of a call that no option shows, judging by shapes and dtypes. A kernel
     must list a trait among its `options` to get a call that has it."""

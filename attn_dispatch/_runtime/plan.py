@@ -44,12 +44,11 @@ def _no_keys_forward(spec: OpSpec[Any], problem: Problem, args: Any, result: Res
         spec.empty_forward(args, result)
 
 
-def _no_keys_backward(spec: OpSpec[Any], *call: Any) -> None:
-    _, args, _, upstream, grads = call
-    for grad in grads.values():
+def _no_keys_backward(spec: OpSpec[Any], problem: Problem, *call: Any) -> None:
+    for grad in call[-1].values():
         grad.zero_()
     if spec.empty_backward is not None:
-        spec.empty_backward(args, upstream, grads)
+        spec.empty_backward(*call)
 
 
 def _refusing_capture(run: Callable[..., None], identity: KernelId) -> Callable[..., None]:

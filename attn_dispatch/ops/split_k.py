@@ -191,9 +191,22 @@ def _empty_forward(args: SplitKArgs, result: Result) -> None:
         result.lse.copy_(args.sinks[:, None])
 
 
-def _empty_backward(args: SplitKArgs, upstream: Upstream, grads: Mapping[str, Tensor]) -> None:
-    if args.sinks is not None and "sinks" in grads and upstream.lse is not None:
-        grads["sinks"].copy_(upstream.lse.sum((0, 2)).masked_fill(args.sinks == -math.inf, 0))
+def _empty_backward(
+    args: SplitKArgs, result: Result, upstream: Upstream, grads: Mapping[str, Tensor]
+) -> None:
+    if args.sinks is None or "sinks" not in grads:
+        return
+    dtype = result.lse.dtype
+    sinks = args.sinks.to(dtype)[:, None]
+    weights = (sinks - result.lse).exp().masked_fill(sinks == -math.inf, 0)
+    means = (result.out.to(dtype) * upstream.out.to(dtype)).sum(-1)
+    grad_lse = 0 if upstream.lse is None else upstream.lse
+    grads["sinks"].copy_((weights * (grad_lse - means)).sum((0, 2)))
+
+
+def _out_shape(values: Mapping[str, Tensor]) -> tuple[int, ...]:
+    """A traced call is validated only when it runs, so `v` may be anything here."""
+    return (*values["q"].shape[:-1], *values.get("v", values["q"]).shape[-1:])
 
 
 def flops(args: SplitKArgs) -> int:
@@ -229,7 +242,7 @@ SPEC = OpSpec(
     ),
     normalize=normalize,
     check_values=check_values,
-    out_shape=lambda values: (*values["q"].shape[:-1], *values["v"].shape[-1:]),
+    out_shape=_out_shape,
     is_empty=lambda args: not (args.capacity and args.k.numel()),
     empty_forward=_empty_forward,
     empty_backward=_empty_backward,

@@ -10,7 +10,13 @@ from torch import Tensor
 
 from attn_dispatch.plugin import FloydArgs, Problem, Result, Upstream, dropout
 from attn_dispatch_reference.precision import working_dtype
-from attn_dispatch_reference.softmax import RowGradients, exponentiate_, max_scores, peak_and_total_
+from attn_dispatch_reference.softmax import (
+    RowGradients,
+    broadcast_part,
+    exponentiate_,
+    max_scores,
+    peak_and_total_,
+)
 
 _Slices = tuple[slice, ...]
 # A block's keys may have this many times the elements that its scores may.
@@ -46,11 +52,6 @@ def _blocks(args: FloydArgs) -> Iterator[_Slices]:
 def _even_slices(size: int, most: int) -> list[slice]:
     count = -(-size // most)
     return [slice(size * n // count, size * (n + 1) // count) for n in range(count)]
-
-
-def _broadcast_part(tensor: Tensor, block: _Slices) -> Tensor:
-    sizes = tensor.shape
-    return tensor[tuple(s if n > 1 else slice(None) for s, n in zip(block, sizes, strict=True))]
 
 
 def _both_terms(left: Tensor, along_i: Tensor, along_k: Tensor) -> Tensor:
@@ -103,9 +104,9 @@ class _Block:
             self.tanh = scores.div_(args.softcap).tanh_()
             scores = self.tanh * args.softcap
         if args.bias is not None:
-            scores += _broadcast_part(args.bias, self.block).to(scores.dtype)
+            scores += broadcast_part(args.bias, self.block).to(scores.dtype)
         if args.mask is not None:
-            scores.masked_fill_(~_broadcast_part(args.mask, self.block), -math.inf)
+            scores.masked_fill_(~broadcast_part(args.mask, self.block), -math.inf)
         if self.padding:
             hidden = self.padding["ik"][..., None] | self.padding["ij"][:, :, :, None]
             scores.masked_fill_(hidden, -math.inf)
@@ -181,7 +182,7 @@ def backward(
             grad_weights *= factor
         grad_scores = rows.grad_scores_(weights, grad_weights)
         if "bias" in totals:
-            grad_bias = _broadcast_part(totals["bias"], block)
+            grad_bias = broadcast_part(totals["bias"], block)
             grad_bias += grad_scores.sum_to_size(grad_bias.shape)
         if args.softcap is not None:
             grad_scores *= part.tanh.square_().neg_().add_(1)

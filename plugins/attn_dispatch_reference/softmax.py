@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -17,6 +17,12 @@ _OUT_ROUNDINGS = 2
 def max_scores(device: torch.device) -> int:
     """Scores in one block: cache-sized on a CPU, enough to hide launches elsewhere."""
     return 1 << 20 if device.type == "cpu" else 1 << 25
+
+
+def broadcast_part(term: Tensor, block: Sequence[slice]) -> Tensor:
+    """What a block of scores takes of a mask or bias that broadcasts to all of them."""
+    spans = zip(block, term.shape, strict=True)
+    return term[tuple(span if size > 1 else slice(None) for span, size in spans)]
 
 
 def weights_(scores: Tensor, shift: Tensor) -> Tensor:

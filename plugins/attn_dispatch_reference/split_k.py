@@ -1,35 +1,44 @@
 """split_k, over chunks of the cache. Lengths stay on their device, so nothing synchronises."""
 
+import functools
 import math
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from attn_dispatch import merge
 from attn_dispatch.plugin import Problem, Result, SplitKArgs, Upstream
 from attn_dispatch_reference.precision import working_dtype
-from attn_dispatch_reference.softmax import RowGradients, exponentiate_, term_sizes, weights_
-from attn_dispatch_reference.split_k_chunks import Block, blocks
+from attn_dispatch_reference.softmax import RowGradients, peak_and_total_, term_sizes, weights_
+from attn_dispatch_reference.split_k_chunks import Block, Chunk, blocks
+
+_Part = tuple[Tensor, Tensor, Tensor]
+"""Each row's top score, and under weights relative to it, their sum and that of the values."""
+
+
+def _attended(chunk: Chunk, q: Tensor) -> _Part:
+    weights = chunk.scores(q, chunk.k(q.dtype))
+    return *peak_and_total_(weights), weights @ chunk.v(q.dtype)
+
+
+def _joined(first: _Part, second: _Part) -> _Part:
+    """Not by their LSEs, in which a huge bias would round the sums away."""
+    peak = torch.maximum(first[0], second[0])
+    a, b = weights_(torch.stack([first[0], second[0]], -1), peak).unbind(-1)
+    return peak, a * first[1] + b * second[1], a[..., None] * first[2] + b[..., None] * second[2]
 
 
 def forward(problem: Problem, args: SplitKArgs, result: Result) -> None:
     args, dtype = args.without_repeated_heads(), working_dtype(args)
     for block, step in blocks(args):
         q = block.grouped(args.q).to(dtype) * args.scale
-        outs: list[Tensor] = []
-        lses: list[Tensor] = []
+        parts = (_attended(chunk, q) for chunk in block.chunks(step))
+        peak, total, out = functools.reduce(_joined, parts)
         if (sinks := block.sinks(dtype)) is not None:
-            outs, lses = [q.new_zeros(*sinks.shape, args.v.shape[3])], [sinks]
-        for chunk in block.chunks(step):
-            scores = chunk.scores(q, chunk.k(dtype))
-            divisor, lse, _ = exponentiate_(scores)
-            outs.append((scores @ chunk.v(dtype)).div_(divisor))
-            lses.append(lse)
-            if len(outs) > 1:
-                outs, lses = ([part] for part in merge(outs, lses))
-        result.out[block.index] = block.by_head(outs[0])
-        result.lse[block.index] = block.by_head(lses[0])
+            sink = sinks, torch.ones_like(sinks), out.new_zeros(())
+            peak, total, out = _joined((peak, total, out), sink)
+        result.out[block.index] = block.by_head(out.div_(total.clamp(min=1)[..., None]))
+        result.lse[block.index] = block.by_head(peak + total.log())
 
 
 def _row_sums(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.plugin import SplitKArgs
-from attn_dispatch_reference.softmax import max_scores
+from attn_dispatch_reference.softmax import broadcast_part, max_scores
 
 # Rows of a batch go in groups, so that a chunk keeps about this many keys. On a CPU smaller groups
 # pay, since each stops at its own longest row.
@@ -33,11 +33,13 @@ class Block:
 
     def grouped(self, tensor: Tensor) -> Tensor:
         """Its part of a tensor `[B,H,Sq,...]`, as `[B,Hkv,group*queries,...]`."""
-        return tensor[self.index].unflatten(1, (self.args.k.shape[1], -1)).flatten(2, 3)
+        part = tensor[self.index]
+        return part.reshape(part.shape[0], self.args.k.shape[1], -1, *part.shape[3:])
 
     def by_head(self, grouped: Tensor) -> Tensor:
         """Back to `[B,H,queries,...]`; a view of a contiguous tensor."""
-        return grouped.unflatten(2, (-1, self.queries.stop - self.queries.start)).flatten(1, 2)
+        rows, _, _, *rest = grouped.shape
+        return grouped.reshape(rows, self.args.q.shape[1], -1, *rest)
 
     def sinks(self, dtype: torch.dtype) -> Tensor | None:
         sinks = self.args.sinks
@@ -50,7 +52,8 @@ class Block:
         args = self.args
         first, shortest, longest = 0, args.capacity if args.kv_lens is None else 0, args.capacity
         if args.q.is_cpu:
-            first, shortest, longest = map(int, (self.starts.min(), *self.ends.aminmax()))
+            ends = self.ends.flatten().tolist()
+            first, shortest, longest = min(self.starts.flatten().tolist()), min(ends), max(ends)
         if args.window is not None:
             first = max(first, shortest - args.q.shape[2] + self.queries.start - args.window + 1)
         end = longest - (args.q.shape[2] - self.queries.stop if args.causal else 0)
@@ -111,14 +114,15 @@ class Chunk:
             total.transpose(1, 2).index_put_(self.slots, values.transpose(1, 2), accumulate=True)
 
     def bias_part(self, bias: Tensor) -> Tensor:
-        spans = zip((*self.block.index, self.keys), bias.shape, strict=True)
-        return bias[tuple(span if size > 1 else slice(None) for span, size in spans)]
+        return broadcast_part(bias, (*self.block.index, self.keys))
 
     def scores(self, q: Tensor, k: Tensor) -> Tensor:
         args, scores = self.args, q @ k.mT
         if args.softcap is not None:
             self.tanh = scores.div_(args.softcap).tanh_()
             scores = self.tanh * args.softcap
+        if args.bias is None and self.block.last_keys is None:  # All queries hide the same keys.
+            return scores.masked_fill_(self.hidden, -math.inf)
         by_head = self.block.by_head(scores)
         if args.bias is not None:
             by_head += self.bias_part(args.bias).to(scores.dtype)

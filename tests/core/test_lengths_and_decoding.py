@@ -15,6 +15,7 @@ from attn_dispatch._runtime.traced import forward_arguments
 from attn_dispatch.ops import floyd, split_k
 from attn_dispatch.testing import Maker, dense
 from attn_dispatch.testing.cases.floyd import NAMES, operands, with_lengths
+from attn_dispatch_reference import split_k_chunks
 
 FP8 = torch.float8_e4m3fn
 CALLS = [("floyd", "lengths"), ("split_k", "everything"), ("split_k", "everything_fp8")]
@@ -172,6 +173,39 @@ def test_parts_merge_if_one_of_them_has_the_sinks():
         ad.split_k(**call, kv_starts=[4, 0]),
     ]
     assert_close(ad.merge(*zip(*halves, strict=True)), ad.split_k(**call, sinks=sinks))
+
+
+@pytest.mark.parametrize("keys", [0, 4])
+def test_the_part_with_the_sinks_gives_their_whole_gradient(keys):
+    sinks = torch.tensor([1.0, -2.0, -math.inf, 0.0], requires_grad=True)
+    call = decoding(sinks=sinks, causal=False)
+    out, lse = ad.split_k(**call, return_lse=True)
+    grad_out, grad_lse = out.detach().cos(), lse.detach().sin()
+    part = call | {name: call[name][:, :, :keys] for name in "kv"}
+    grads = ad.backward("split_k", grad_out, **part, out=out, lse=lse, grad_lse=grad_lse)
+    assert_close(grads[3:], torch.autograd.grad((out, lse), sinks, (grad_out, grad_lse)))
+
+
+def test_a_row_of_the_least_bias_gives_the_mean_of_uneven_chunks(monkeypatch):
+    monkeypatch.setattr(split_k_chunks, "max_scores", lambda device: 7 * 16)
+    call = decoding(bias=torch.full((10,), torch.finfo(torch.float32).min), causal=False)
+    mean = call["v"].mean(2, keepdim=True).repeat_interleave(2, 1)
+    assert_close(ad.split_k(**call), mean.expand(2, 4, 3, 8))
+
+
+def test_a_compiled_call_names_a_missing_v():
+    torch.compiler.reset()
+    with pytest.raises(ad.InvalidInputError, match="`v` is of type NoneType"):
+        torch.compile(ad.split_k, fullgraph=True, backend="aot_eager")(**decoding(v=None))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_plan_is_not_reused_for_other_numbers(compiled):
+    torch.compiler.reset()
+    attend = torch.compile(ad.split_k, backend="aot_eager") if compiled else ad.split_k
+    call = decoding(**stored(), window=2, softcap=1.0, k_scale=0.5, v_scale=0.5)
+    for change in ({}, {"window": 3}, {"softcap": 2.0}, {"k_scale": 2.0}, {"v_scale": 2.0}):
+        assert_close(attend(**call | change), dense("split_k", **call | change)[0])
 
 
 def trainable(op, case):
