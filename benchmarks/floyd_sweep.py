@@ -39,7 +39,7 @@ def _options() -> argparse.Namespace:
     options = parser.parse_args()
     if options.output and not options.output.parent.is_dir():
         parser.error(f"{options.output.parent} is not a folder")
-    if DEVICE == "cuda" and not torch.cuda.is_available():
+    if not torch.cuda.is_available():
         parser.error("torch sees no GPU")
     return options
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch._contract import checks
-from attn_dispatch._contract.tensors import accumulation_dtype
+from attn_dispatch._contract.tensors import accumulation_dtype, is_quantized
 from attn_dispatch.ops._formula import softmax
 
 
@@ -18,6 +18,8 @@ def _validate(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
             label = f"{name}[{place}]"
             if not isinstance(part, Tensor) or not part.is_floating_point():
                 raise checks.wrong(label, f"is {checks.shown(part)}", "a floating-point tensor")
+            if is_quantized(part):
+                raise checks.wrong(label, f"has dtype {part.dtype}", "one of at least 16 bits")
             if name == "outs":
                 checks.expect_shape(label, part, "that of `outs[0]`", outs[0].shape)
             else:

@@ -140,6 +140,12 @@ def _vet_op(spec: OpSpec[Any]) -> None:
         raise BackendUnavailable(f"{trait!r} is both a trait and an option of the op {spec.name!r}")
     if (args_type := _args_type(spec)) and (misfit := spec.misfit(args_type)):
         raise BackendUnavailable(misfit, "Kernels would get one tensor for another.")
+    options = spec.parameters.keys() - spec.names(*ROLES)
+    if not options.intersection(getattr(args_type, "_fields", options)) >= set(spec.permissions):
+        raise BackendUnavailable(
+            f"`permissions` of the op {spec.name!r} are {spec.permissions!r}; expected a tuple of "
+            "options that its Args hold"
+        )
 
 
 def _args_type(spec: OpSpec[Any]) -> type | None:

@@ -34,9 +34,8 @@ def chart(results: Results) -> Figure:
     places = list(dict.fromkeys((row.op, row.workload) for row in rows))
     panels: dict[str, list[Row]] = {}
     for row in sorted(rows, key=lambda row: row.mode in TRAINING):
-        panels.setdefault("Forward + backward" if row.mode in TRAINING else "Forward", []).append(
-            row
-        )
+        title = "Forward + backward" if row.mode in TRAINING else "Forward"
+        panels.setdefault(title, []).append(row)
 
     figure = Figure(figsize=(10.5, 1.2 + 0.21 * len(places)), layout="constrained")
     [columns] = figure.subplots(1, len(panels), sharey=True, squeeze=False)

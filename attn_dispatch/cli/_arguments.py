@@ -88,6 +88,9 @@ def _tensor(name: str, role: str, text: str, dtype: torch.dtype) -> Any:
     if colon:
         if suffix not in _TENSOR_DTYPES:
             raise checks.wrong(name, f"has the dtype {suffix!r}", " or ".join(_TENSOR_DTYPES))
+        if role not in ("value", "bias"):
+            expected = "none, which only queries, keys, values and biases take"
+            raise checks.wrong(name, f"has the dtype {suffix!r}", expected)
         dtype = _TENSOR_DTYPES[suffix]
     value = _value(text)
     if role == "factor" and isinstance(value, list):

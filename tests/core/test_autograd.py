@@ -89,6 +89,7 @@ def test_merge_refuses_parts_that_do_not_match():
         ([out], [out]),
         ([out, out.half()], [lse] * 2),
         (out, lse),
+        ([out.to(torch.float8_e4m3fn)], [lse]),
     ]:
         with pytest.raises(ad.InvalidInputError):
             ad.merge(outs, lses)

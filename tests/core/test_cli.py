@@ -88,6 +88,7 @@ def test_explain_fails_when_nothing_can_serve(run):
         ("explain", "Missing argument"),
         ("explain floid", "Did you mean 'floyd'"),
         (f"explain {DECODE} k=2x2x9x64:int4", "`k` has the dtype 'int4'"),
+        (f"explain {DECODE} k=2x2x9x64 kv_lens=[1,2]:fp16", "`kv_lens` has the dtype 'fp16'"),
         (f"explain {DECODE} k=2x2x9x64:fp8 k_scale=[1,None]", "`k_scale` is None"),
         ("explain floyd q", "expected NAME=VALUE"),
         ("explain floyd q=big", "a shape such as"),

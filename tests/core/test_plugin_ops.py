@@ -121,6 +121,12 @@ def test_a_default_that_normalize_rewrites_is_no_option_in_use(qkv):
         assert ad.explain("mine", *qkv, span=2).problem.options == {"span"}
 
 
+@pytest.mark.parametrize("permissions", ["span", ("spam",), ("hidden",)])
+def test_a_permission_that_is_no_option_is_refused_at_registration(permissions):
+    with op(permissions=permissions) as status:
+        assert "`permissions` of the op 'mine'" in status.reason
+
+
 class Swapped(NamedTuple):
     q: torch.Tensor
     v: torch.Tensor
