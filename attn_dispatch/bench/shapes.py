@@ -14,6 +14,7 @@ from torch.nn import functional
 from attn_dispatch._contract.errors import InvalidInputError
 from attn_dispatch._contract.spec import OpSpec
 from attn_dispatch._contract.tensors import is_quantized
+from attn_dispatch.bench.draw import Draw
 from attn_dispatch.ops import block_sparse, floyd, sliding_chunk_2d, sliding_tile, split_k
 
 Inputs = dict[str, Any]
@@ -22,34 +23,6 @@ Inputs = dict[str, Any]
 Triple = tuple[int, int, int]
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-
-
-class Draw:
-    """Seeded random tensors, so that every contender in every process gets the same inputs."""
-
-    def __init__(self, device: str, dtype: torch.dtype, seed: int = 0) -> None:
-        self.device = device
-        self.dtype = dtype
-        self._source: dict[str, Any] = {
-            "generator": None if device == "meta" else torch.Generator(device).manual_seed(seed),
-            "device": device,
-        }
-
-    def normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, dtype=self.dtype, **self._source)
-
-    def uniform(self, *shape: int) -> Tensor:
-        return torch.rand(shape, **self._source)
-
-    def integers(self, low: int, high: int, count: int) -> Tensor:
-        """`count` integers from `low` to `high`, both included."""
-        return torch.randint(low, high + 1, (count,), dtype=torch.int32, **self._source)
-
-    def permutation(self, count: int) -> Tensor:
-        return torch.randperm(count, **self._source)
-
-    def qkv(self, *shape: int) -> Inputs:
-        return {name: self.normal(*shape) for name in ("q", "k", "v")}
 
 
 @dataclass(frozen=True)
