@@ -21,8 +21,6 @@ REFUSALS = {
     r"-(triton|sm90|ascend)-.*-float64-": r"not torch\.float64",
     r"-triton-cpu-bfloat16-": "interpreter computes bfloat16 wrongly|through the LSE",
     r"^split_k-.*-(triton|ascend)-.*-backward": "has no backward for split_k",
-    r"^floyd-(bias\w*|known_biased_mean|random_\d+)-triton-.*-backward": "no gradient for `bias`",
-    r"^floyd-.*-triton-": "does not support `lengths`",
     r"^block_sparse-(short_blocks_24|huge_block)-(triton|sm90)-": "block_size",
     r"^floyd-.*-sm90-": r"I, K and J are .*\b(6[5-9]|[7-9]\d|\d{3})\b",
     r"^floyd-.*-sm90-.*-backward": "no gradient for `bias`",

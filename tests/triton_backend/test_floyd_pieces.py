@@ -10,7 +10,7 @@ from attn_dispatch._contract.device import KNOWN_DEVICES
 from attn_dispatch.ops.floyd import normalize
 from attn_dispatch.plugin import Problem
 from attn_dispatch.testing import Case, Maker, cells, run_cell
-from attn_dispatch.testing.cases.floyd import operands
+from attn_dispatch.testing.cases.floyd import operands, padded_pairs, with_lengths
 
 pieces = pytest.importorskip("attn_dispatch_triton.floyd.pieces")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -53,18 +53,23 @@ def test_pieces_tile_the_scores_within_the_budget(sizes, axis):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "scores", "dtype", "direction", "counts"),
+    ("sizes", "scores", "dtype", "direction", "counts", "bias_axes", "lengths"),
     [
-        ((3, 2, 2, 2, 5), 1024, "float16", "backward", (2, 1, 1, 1)),
-        ((2, 3, 2, 2, 5), 512, "float16", "backward", (2, 2, 1, 1)),
-        ((1, 1, 65, 1, 9), 0, "float16", "forward", (1, 1, 2, 1)),
-        ((1, 2, 2, 3, 131), 0, "float16", "backward", (1, 2, 1, 3)),
-        ((1, 1, 2, 3, 70), 0, "float32", "backward", (1, 1, 1, 2)),
+        ((3, 2, 2, 2, 5), 256, "float16", "backward", (2, 1, 1, 1), "hikj", None),
+        ((3, 1, 2, 2, 5), 128, "float16", "backward", (2, 1, 1, 1), "bij", [5, 1, 3]),
+        ((2, 3, 2, 2, 5), 128, "float16", "backward", (2, 2, 1, 1), "j", [1, 4]),
+        ((1, 1, 65, 1, 9), 0, "float16", "forward", (1, 1, 2, 1), "hikj", None),
+        ((2, 1, 66, 1, 9), 0, "float16", "forward", (2, 1, 2, 1), "ij", [7, 65]),
+        ((1, 2, 2, 3, 131), 0, "float16", "backward", (1, 2, 1, 3), "hikj", None),
+        ((3, 1, 2, 3, 131), 0, "float16", "backward", (3, 1, 1, 3), "ik", [70, 0, 2]),
+        ((1, 1, 2, 3, 70), 0, "float32", "backward", (1, 1, 1, 2), "kj", [64]),
     ],
     ids=str,
 )
-def test_a_call_in_pieces_conforms(monkeypatch, sizes, scores, dtype, direction, counts):
-    b, h, i, k, j = sizes
+def test_a_call_in_pieces_conforms(
+    monkeypatch, sizes, scores, dtype, direction, counts, bias_axes, lengths
+):
+    b, _, i, _, j = sizes
     monkeypatch.setattr(f"attn_dispatch_triton.floyd.{direction}.BUDGET_IN_INPUTS", 0)
     seen = set()
 
@@ -76,14 +81,18 @@ def test_a_call_in_pieces_conforms(monkeypatch, sizes, scores, dtype, direction,
     monkeypatch.setattr(f"attn_dispatch_triton.floyd.{direction}.pieces", noting_pieces)
 
     def build(make: Maker):
-        terms = {"mask": make.chance(b, 1, i, 1, j, p=0.8), "bias": make.randn(h, i, k, j)}
-        return operands(make, *sizes, head_size=24) | terms | {"dropout_p": 0.6}
+        shape = [n if axis in bias_axes else 1 for axis, n in zip("bhikj", sizes, strict=True)]
+        terms = {"mask": make.chance(b, 1, i, 1, j, p=0.8), "bias": make.randn(*shape)}
+        call = operands(make, *sizes, head_size=24) | terms | {"dropout_p": 0.6, "softcap": 4.0}
+        return call if lengths is None else with_lengths(call, make.ints(lengths))
 
     (cell,) = (
         cell
         for cell in cells(backend="triton", op="floyd", device=DEVICE)
         if (cell.case, cell.dtype, cell.direction) == ("plain", dtype, direction)
     )
-    outcome = run_cell(cell, Case("pieces", build, frozen=["bias"]))
+    # Only the LSE depends on a bias that is the same for all pivots.
+    case = Case("pieces", build, lse_gradient="j" not in bias_axes, padded_queries=padded_pairs)
+    outcome = run_cell(cell, case)
     assert outcome.status in ("passed", "interpreted"), outcome.reason
     assert tuple(len(set(along)) for along in zip(*seen, strict=True)) == counts

@@ -3,136 +3,154 @@
 import functools
 import operator
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from attn_dispatch.plugin import FloydArgs, Problem, Result, Upstream
-from attn_dispatch_triton.floyd import products, softmax
-from attn_dispatch_triton.floyd.pieces import AXES, pieces
-from attn_dispatch_triton.floyd.pipeline import Buffer, Pipeline
-from attn_dispatch_triton.floyd.plan import INPUTS, Plan, aligned_args, by_i, by_k, score_bytes
+from attn_dispatch_triton.floyd import bias, products, softmax_gradient
+from attn_dispatch_triton.floyd.pieces import AXES, Piece, pieces
+from attn_dispatch_triton.floyd.pipeline import ABSENT, Buffer, Pipeline
+from attn_dispatch_triton.floyd.plan import (
+    Plan,
+    ScoreFormat,
+    aligned_args,
+    by_i,
+    by_k,
+    input_tensors,
+    operands,
+)
 from attn_dispatch_triton.launch import aligned
 from attn_dispatch_triton.limits import dot_precision
 
 # As much as the output and the five gradients take.
 BUDGET_IN_INPUTS = 6
 
-_in_order = operator.itemgetter(*FloydArgs._fields[:5])
+_VALUES = FloydArgs._fields[:5]
+_in_order = operator.itemgetter(*_VALUES)
 
 
-class Outputs(NamedTuple):
-    """What the forward returned, and the gradients that arrive for it."""
+def _pipeline(plan: Plan, tensors: tuple[Tensor | None, ...], first: bool, last: bool) -> Pipeline:
+    """`tensors` follow the inputs. `first` and `last` say which span of j the piece has."""
+    inputs = plan.inputs
+    out, lse, grad_out, grad_lse, *grads, bias_terms = operands(tensors, len(inputs))
+    grad_q, grad_k_ij, grad_v_ij, grad_k_jk, grad_v_jk = grads
+    tiling = plan.tilings.ij_gradients
+    # A program with all pivots needs no later stage for q. If the LSE is that of these very pivots,
+    # it needs no output for the rows' means either.
+    all_pivots = first and last and plan.nj <= tiling.rows
+    own_means = all_pivots and plan.rounded
+    means = ABSENT if own_means else Buffer(plan.pairs, torch.float32)
+    grad_scores = Buffer(plan.weights.size, plan.dtype)
 
-    out: Tensor
-    lse: Tensor
-    grad_out: Tensor
-    grad_lse: Tensor | None
-
-
-def _pipeline(
-    plan: Plan, args: FloydArgs, outputs: Outputs, grads: Mapping[str, Tensor], accumulate: bool
-) -> Pipeline:
-    jk_products = plan.launch(
+    jk_products = plan.stage(
         products.jk_products,
         plan.nk,
         [plan.ni, plan.ni],
-        grad_out_strides=by_k(outputs.grad_out),
-        v_strides=by_k(args.v_jk),
-        out_strides=by_k(outputs.out),
         **plan.score_arguments,
+        **by_k(grad_out=grad_out, v_jk=inputs.v_jk, out=ABSENT if own_means else out),
+        grad_weights=grad_scores,
+        grad_lse=grad_lse,
+        means=means,
     )
-    ij_gradients = plan.launch(
-        softmax.ij_gradients,
+    ij_gradients = plan.stage(
+        softmax_gradient.ij_gradients,
         plan.ni,
         [plan.nj],
-        grad_out_strides=by_i(outputs.grad_out),
-        grad_k_strides=by_i(grads["k_ij"]),
-        grad_v_strides=by_i(grads["v_ij"]),
-        STAGES=plan.tilings.ij_gradients.stages,
         **plan.softmax_arguments,
+        **by_i(grad_out=grad_out, grad_k=grad_k_ij, grad_v=grad_v_ij),
+        **by_i(grad_q=grad_q if all_pivots else ABSENT),
+        means=means,
+        lse=lse,
+        grad_weights=grad_scores,
+        grad_scores=grad_scores,
+        bias_terms=bias_terms,
+        bias_layout=bias.layout(tensors[-1]),
+        BY_PIVOT=tiling.by_pivot,
+        STAGES=tiling.stages,
     )
-    jk_gradients = plan.launch(
+    jk_gradients = plan.stage(
         products.jk_gradients,
         plan.nk,
         [plan.nj, plan.nj, plan.ni],
-        q_strides=by_k(args.q),
-        grad_out_strides=by_k(outputs.grad_out),
-        k_strides=by_k(args.k_jk),
-        grad_q_strides=by_k(grads["q"]),
-        grad_k_strides=by_k(grads["k_jk"]),
-        grad_v_strides=by_k(grads["v_jk"]),
-        scale=args.scale,
+        **by_k(q=inputs.q, grad_out=grad_out, k_jk=inputs.k_jk),
+        **by_k(grad_q=grad_q, grad_k=grad_k_jk, grad_v=grad_v_jk),
+        weights=plan.weights,
+        grad_scores=grad_scores,
+        scale=plan.scale,
         keep_scale=plan.keep_scale,
-        ACCUMULATE=accumulate,
+        ACCUMULATE=all_pivots or not first,
     )
-    ij_query_gradient = plan.launch(
-        products.ij_query_gradient,
-        plan.ni,
-        [plan.nk],
-        k_strides=by_i(args.k_ij),
-        grad_q_strides=by_i(grads["q"]),
-        scale=args.scale,
-    )
-    buffers = {
-        "d_scores": Buffer(plan.scores, plan.dtype),
-        "delta": Buffer(outputs.lse.numel(), torch.float32),
-    }
-    return Pipeline(
-        f"{INPUTS} out lse d_out d_lse d_q d_k_ij d_v_ij d_k_jk d_v_jk",
-        plan.dtype,
-        plan.score_buffers() | buffers,
-        [
-            (jk_products, "q k_jk scores d_out v_jk d_scores out d_lse delta"),
-            (
-                ij_gradients,
-                "q k_ij v_ij d_out lse delta scores weights d_scores mask bias seed d_k_ij d_v_ij",
-            ),
-            (jk_gradients, "weights d_scores q d_out k_jk d_q d_k_jk d_v_jk"),
-            (ij_query_gradient, "d_scores k_ij d_q"),
-        ],
-    )
+    stages = [jk_products, ij_gradients, jk_gradients]
+    if not all_pivots:
+        ij_query_gradient = plan.stage(
+            products.ij_query_gradient,
+            plan.ni,
+            [plan.nk],
+            **by_i(k_ij=inputs.k_ij, grad_q=grad_q),
+            grad_scores=grad_scores,
+            scale=plan.scale,
+        )
+        stages.append(ij_query_gradient)
+    return Pipeline(len(inputs) + len(tensors), plan.dtype, stages)
 
 
 def _backward(
-    score_dtype: torch.dtype,
+    rounded: bool,
     problem: Problem,
     args: FloydArgs,
     result: Result,
     upstream: Upstream,
     grads: Mapping[str, Tensor],
 ) -> None:
-    given = (*args[:8], result.out, result.lse, *upstream, *_in_order(grads))
-    settings = ("floyd backward", score_dtype, dot_precision(problem), upstream.lse is None)
+    given = (*input_tensors(args), result.out, result.lse, *upstream)
+    grad_bias = grads.get("bias")
+    settings = ("floyd backward", rounded, dot_precision(problem), upstream.lse is None, len(grads))
     # The usual call is one piece that needs no copies, and its pipeline is kept under `key`.
     key = (settings, result.out.stride(), upstream.out.stride())
-    if (whole := problem.memo.get(key)) and whole.replay(given):
-        return
+    if whole := problem.memo.get(key):
+        terms = None if grad_bias is None else bias.new_terms(args)
+        if whole.replay((*given, *_in_order(grads), terms)):
+            if grad_bias is not None and terms is not None:
+                grad_bias.copy_(bias.total(terms, args.k_ij.shape[3], grad_bias.shape))
+            return
+        del terms
 
     args = aligned_args(args)
-    outputs = Outputs(aligned(result.out), result.lse, aligned(upstream.out_by_row()), upstream.lse)
-    strides = [tensor.stride() for tensor in (*args[:5], outputs.out, outputs.grad_out)]
-    pipelines = problem.memo.setdefault((settings, *strides), {})
+    out, grad_out = aligned(result.out), aligned(upstream.out_by_row())
+    outputs = (out, result.lse, grad_out, upstream.lse)
+    strides = [tensor.stride() for tensor in (*args[:5], out, grad_out)]
+    pipelines: dict[Piece, Pipeline] = problem.memo.setdefault((settings, *strides), {})
+    held = ScoreFormat.of(problem.dtype, rounded)
+    score_bytes = held.nbytes + problem.dtype.itemsize + bias.score_bytes(grad_bias, problem.dtype)
     # Pieces of j finish four of the gradients, and add up to q's.
-    bytes_per_score = score_bytes(problem.dtype, score_dtype) + problem.dtype.itemsize
-    parts = pieces(problem, "j", bytes_per_score, BUDGET_IN_INPUTS)
-    grad_q = grads["q"]
-    if parts[-1].j.start > 0 and grad_q.dtype != torch.float32:
-        grads = {**grads, "q": torch.empty_like(grad_q, dtype=torch.float32)}
+    parts = pieces(problem, "j", score_bytes, BUDGET_IN_INPUTS)
+    totals = dict(grads)
+    if parts[-1].j.start > 0 and problem.dtype != torch.float32:
+        totals["q"] = torch.empty_like(grads["q"], dtype=torch.float32)
+    if overlap := grad_bias is not None and bias.pieces_overlap(grad_bias, parts[-1]):
+        totals["bias"] = torch.zeros_like(grads["bias"], dtype=torch.float32)
     for piece in parts:
         inputs = piece.cut_args(args)
-        pairs = Outputs._make(None if t is None else piece.cut(t, "bh") for t in outputs)
-        targets = {name: piece.cut(grad, AXES[name]) for name, grad in grads.items()}
+        targets = {name: piece.cut(total, AXES[name]) for name, total in totals.items()}
+        terms = None if grad_bias is None else bias.new_terms(inputs)
+        pairs = (None if t is None else piece.cut(t, "bh") for t in outputs)
+        tensors = (*pairs, *_in_order(targets), terms)
         if piece not in pipelines:
-            plan = Plan(problem, piece, inputs, score_dtype)
-            pipelines[piece] = _pipeline(plan, inputs, pairs, targets, piece.j.start > 0)
-        pipelines[piece](inputs[:8] + pairs + _in_order(targets))
-    if len(parts) == 1 and all(map(operator.is_, given, args[:8] + outputs)):
+            ends = piece.j.start == 0, piece.j == parts[-1].j
+            plan = Plan(problem, piece, inputs, held)
+            pipelines[piece] = _pipeline(plan, tensors, *ends)
+        pipelines[piece](input_tensors(inputs) + tensors)
+        if terms is not None:
+            store = targets["bias"].add_ if overlap else targets["bias"].copy_
+            store(bias.total(terms, len(piece.j), targets["bias"].shape))
+        del terms, tensors  # before the next piece's are made
+    if len(parts) == 1 and all(map(operator.is_, given, input_tensors(args) + outputs)):
         problem.memo[key] = pipelines[parts[0]]
-    if grads["q"] is not grad_q:
-        grad_q.copy_(grads["q"])
+    for name, total in totals.items():
+        if total is not grads[name]:
+            grads[name].copy_(total)
 
 
-fast = functools.partial(_backward, torch.float16)
-exact = functools.partial(_backward, torch.float32)
+fast = functools.partial(_backward, True)
+exact = functools.partial(_backward, False)

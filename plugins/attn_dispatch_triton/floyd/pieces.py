@@ -6,12 +6,15 @@ from typing import NamedTuple
 from torch import Tensor
 
 from attn_dispatch.plugin import FloydArgs, Problem, unexpanded
-from attn_dispatch_triton.floyd import tiles
+from attn_dispatch_triton.floyd import workspace
 
 # A workspace may always take this many bytes. Smaller pieces have more launches and idle tails.
 SMALLEST_BUDGET = 256 << 20
+# Batch entries and heads lie along the grid's second and third axes.
+LONGEST_GRID_AXIS = 65535
 
-RUN: int = tiles.RUN.value
+RUN: int = workspace.RUN.value
+SECTOR: int = workspace.SECTOR.value
 
 # The axes of each tensor in FloydArgs; the output and the gradients follow their tensors.
 AXES = {
@@ -48,6 +51,16 @@ class Piece(NamedTuple):
         return FloydArgs._make((*parts, *args[len(parts) :]))
 
 
+def offset_type(extent: int) -> int:
+    """A number of the type that offsets up to `extent` need. Triton types it by its value."""
+    return 0 if extent < 1 << 31 else 1 << 32
+
+
+def row_length(pivots: int) -> int:
+    """What the scores of one pair take up in the workspace."""
+    return next(size for size in (SECTOR, 2 * SECTOR, -(-pivots // RUN) * RUN) if size >= pivots)
+
+
 def _spans(size: int, most: int, multiple: int = 1) -> list[range]:
     """Near-equal spans of whole multiples, each no longer than `most` or than one multiple."""
     units = -(-size // multiple)
@@ -68,11 +81,11 @@ def pieces(problem: Problem, axis: str, bytes_per_score: int, budget_in_inputs: 
         # The output is as large as `q`, expanded or not.
         largest = max(tensor.nbytes for tensor in (args.q, *map(unexpanded, args[1:5])))
         scores = max(budget_in_inputs * largest, SMALLEST_BUDGET) // bytes_per_score
-        padded_nj = -(-nj // RUN) * RUN
+        padded_nj = row_length(nj)
         whole_heads = scores // (ni * nk * padded_nj)
         spans = (
-            _spans(batch, whole_heads // heads),
-            _spans(heads, whole_heads),
+            _spans(batch, min(whole_heads // heads, LONGEST_GRID_AXIS)),
+            _spans(heads, min(whole_heads, LONGEST_GRID_AXIS)),
             _spans(ni, scores // (nk * padded_nj), RUN) if axis == "i" else [range(ni)],
             _spans(nj, scores // (ni * nk), RUN) if axis == "j" else [range(nj)],
         )

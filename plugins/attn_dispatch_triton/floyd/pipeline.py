@@ -5,7 +5,8 @@ each address is looked up once, and no views are made.
 """
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -16,42 +17,59 @@ from attn_dispatch_triton.launch import VECTOR_BYTES, Launch
 _LINE_BYTES = 128
 
 
-class Buffer(NamedTuple):
+class Operand(NamedTuple):
+    """A tensor that each call brings anew, or None that it brings in its place."""
+
+    place: int
+    strides: tuple[int, ...] | None = None
+    shape: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
     """A part of the workspace."""
 
     size: int
     dtype: torch.dtype
-    over: str | None = None
-    """An earlier buffer, just as large, whose memory this one shares."""
+    over: "Buffer | None" = None
+    """A buffer, just as large, whose memory this one shares."""
+
+
+ABSENT = Operand(-1)
+"""Stands for None in every call."""
+
+
+class Stage(NamedTuple):
+    launch: Launch
+    tensors: Sequence[Operand | Buffer]
+    """In the order of the kernel's parameters."""
 
 
 class Pipeline:
-    """Each of `steps` is a launch and the names of its tensors; "None" stands for no tensor.
+    """Runs `stages` on calls that bring `count` operands.
 
-    `names` are those of the tensors that a call brings. The first gives the workspace its device,
-    and has `dtype`.
+    The first operand gives the workspace its device, and has `dtype`.
     """
 
-    def __init__(
-        self,
-        names: str,
-        dtype: torch.dtype,
-        buffers: Mapping[str, Buffer],
-        steps: Sequence[tuple[Launch, str]],
-    ) -> None:
-        offsets: dict[str, int] = {}
+    def __init__(self, count: int, dtype: torch.dtype, stages: Sequence[Stage]) -> None:
+        used = (tensor for stage in stages for tensor in stage.tensors)
+        self._buffers = tuple(dict.fromkeys(t for t in used if isinstance(t, Buffer)))
+        offsets: dict[Buffer, int] = {}
         end = 0
-        for name, buffer in buffers.items():
-            offsets[name] = end if buffer.over is None else offsets[buffer.over]
-            lines = -(-buffer.size * buffer.dtype.itemsize // _LINE_BYTES)
-            end = max(end, offsets[name] + lines * _LINE_BYTES)
+        for owner in dict.fromkeys(buffer.over or buffer for buffer in self._buffers):
+            offsets[owner] = end
+            end += -(-owner.size * owner.dtype.itemsize // _LINE_BYTES) * _LINE_BYTES
         self._size = end // dtype.itemsize
-        self._offsets = tuple(offsets.values())
-        self._buffers = tuple(buffers.values())
-        order = [*names.split(), *buffers, "None"]
+        self._offsets = tuple(offsets[buffer.over or buffer] for buffer in self._buffers)
+
+        def place(tensor: Operand | Buffer) -> int:
+            """Among the operands, then the buffers, then None."""
+            if isinstance(tensor, Operand):
+                return tensor.place
+            return count + self._buffers.index(tensor)
+
         self._steps = [
-            (launch, operator.itemgetter(*map(order.index, wanted.split())))
-            for launch, wanted in steps
+            (launch, operator.itemgetter(*map(place, tensors))) for launch, tensors in stages
         ]
         self._direct: list[tuple[Callable[[Any], None], Any]] = []
 

@@ -6,16 +6,12 @@ import triton
 import triton.language as tl
 
 from attn_dispatch.plugin import dropout
-from attn_dispatch_triton.floyd.tiles import indices, inside
+from attn_dispatch_triton.floyd.tiles import SPREAD, indices, inside
 
 MIX_FIRST = tl.constexpr(dropout.MIX_FIRST)
 MIX_SECOND = tl.constexpr(dropout.MIX_SECOND)
 PIVOT_STEP = tl.constexpr(dropout.PIVOT_STEP)
 LOG2_E = tl.constexpr(1.4426950408889634)
-
-# Origins and the outer strides of masks and biases arrive multiplied by this. Triton compiles anew
-# when a member of a tuple moves between 1, a multiple of 16 and neither, as these do with N.
-SPREAD = tl.constexpr(16)
 
 
 @triton.jit
@@ -35,10 +31,10 @@ def _tanh(x):
 
 
 @triton.jit
-def _load_broadcast(tensor, strides, head, heads, i, k, j):
+def _load_broadcast(tensor, strides, head, i, k, j):
     """A tile of a mask or bias; only one row of it if the k stride is None."""
-    offset = (head // heads).to(tl.int64) * (strides[0] // SPREAD)
-    offset += (head % heads).to(tl.int64) * (strides[1] // SPREAD)
+    offset = head[0].to(tl.int64) * (strides[0] // SPREAD)
+    offset += head[1].to(tl.int64) * (strides[1] // SPREAD)
     offset += i.to(tl.int64) * (strides[2] // SPREAD)
     pointers = tensor + offset + indices(j).to(tl.int64)[None, :] * strides[4]
     valid = inside(j)[None, :]
@@ -49,25 +45,28 @@ def _load_broadcast(tensor, strides, head, heads, i, k, j):
 
 
 @triton.jit
-def visible(mask, strides, head, heads, i, k, j):
+def visible(mask, strides, head, i, k, j):
     """Which pivots exist and pass the mask."""
     if mask is None:
         seen = inside(j)[None, :]
     else:
-        seen = _load_broadcast(mask, strides, head, heads, i, k, j) != 0
+        seen = _load_broadcast(mask, strides, head, i, k, j) != 0
     return seen
 
 
 @triton.jit
-def cap_and_bias(scores, UNIT: tl.constexpr, softcap, bias, strides, head, heads, i, k, j):
-    """The scores after softcap and bias, and their derivative by the scores before."""
+def bias_tile(bias, strides, head, i, k, j, UNIT: tl.constexpr):
+    return _load_broadcast(bias, strides, head, i, k, j).to(tl.float32) * (1.0 / UNIT)
+
+
+@triton.jit
+def capped(scores, softcap, UNIT: tl.constexpr):
+    """The scores after softcap, and their derivative by the scores before."""
     slope = 1.0
     if softcap is not None:
         ratio = _tanh(scores * (UNIT / softcap))
         scores = softcap * (1.0 / UNIT) * ratio
         slope = 1.0 - ratio * ratio
-    if bias is not None:
-        scores += _load_broadcast(bias, strides, head, heads, i, k, j).to(tl.float32) * (1.0 / UNIT)
     return scores, slope
 
 
@@ -79,12 +78,12 @@ def _mix(x):
 
 
 @triton.jit
-def slab_hash(seed, origin, head, heads, i):
+def slab_hash(seed, origin, head, i):
     """The dropout hash up to i. `origin` is the (b, h, i, j) at which this piece starts."""
     bits = tl.load(seed)
-    state = _mix((bits + head // heads + origin[0] // SPREAD).to(tl.uint32))
+    state = _mix((bits + head[0] + origin[0] // SPREAD).to(tl.uint32))
     state = _mix(state ^ (bits >> 32).to(tl.uint32))
-    state = _mix(state + (head % heads + origin[1] // SPREAD).to(tl.uint32))
+    state = _mix(state + (head[1] + origin[1] // SPREAD).to(tl.uint32))
     return _mix(state + (i + origin[2] // SPREAD).to(tl.uint32))
 
 

@@ -2,9 +2,10 @@
 
 Every stage is a batch of matrix products over one axis, i or k. A *slab* is one matrix of that
 batch, and a program works on one tile of one slab. The host orders each tensor's strides as
-(batch, head, slab, row), so that the same code serves either batching.
+(batch, head, slab, row), so that the same code serves either batching. A fifth number has the
+integer type that offsets within a slab need.
 
-A *span* is (first index, size of the axis, offsets in the tile). Keeping the first index apart
+A *span* is (first index, real size of the axis, offsets in the tile). Keeping the first index apart
 makes a loop's step a scalar addition, and leaves the registers to the scores.
 """
 
@@ -13,12 +14,9 @@ makes a loop's step a scalar addition, and leaves the registers to the scores.
 import triton
 import triton.language as tl
 
-# A workspace is [head, i, run, k, RUN]. A run of 16-bit scores fills one 128-byte line.
-RUN = tl.constexpr(64)
-
-# Row strides arrive multiplied by the tallest tile. Triton types an integer by its value, so the
-# offsets inside a tile are computed in 32 bits exactly when they fit.
-TALLEST_TILE = tl.constexpr(256)
+# Origins, row strides and the outer strides of masks and biases arrive multiplied by this. Triton
+# compiles anew when a member of a tuple moves between 1, a multiple of 16 and neither.
+SPREAD = tl.constexpr(16)
 
 
 @triton.constexpr_function
@@ -28,18 +26,40 @@ def padded(head_size):
 
 
 @triton.jit
-def locate(tiles, slabs, REVERSED: tl.constexpr):
-    """This program's (head, slab, tile), where `head` counts through the batch too.
-
-    The grid has one axis because the others end at 65,535. The tiles of a slab run together and
-    so find its operands in L2. Stages alternate in direction, so that each begins with the heads
-    that the last one left there.
-    """
-    program = tl.program_id(0)
+def _place(AXIS: tl.constexpr, REVERSED: tl.constexpr):
+    place = tl.program_id(AXIS)
     if REVERSED:
-        program = tl.num_programs(0) - 1 - program
-    slab = program // tiles
-    return slab // slabs, slab % slabs, program % tiles
+        place = tl.num_programs(AXIS) - 1 - place
+    return place
+
+
+@triton.jit
+def locate(tiles, REVERSED: tl.constexpr):
+    """This program's (head, slab, tile), where `head` is (b, h).
+
+    The tiles of a slab run together and so find its operands in L2. Stages alternate in direction,
+    so that each begins with the heads that the last one left there.
+    """
+    program = _place(0, REVERSED)
+    slab = (program.to(tl.uint32) // tl.cast(tiles, tl.uint32)).to(tl.int32)
+    return (_place(2, REVERSED), _place(1, REVERSED)), slab, program - slab * tiles
+
+
+@triton.jit
+def real_sizes(lengths, origin, head, i, k, ni, nk, nj):
+    """How much of a piece's i, k and j is no padding: none of any, for a slab in the padding.
+
+    Of `i` and `k`, one is the slab and the other 0. `origin` is the piece's first (b, h, i, j).
+    """
+    if lengths is not None:
+        nodes = tl.load(lengths + origin[0] // SPREAD + head[0])
+        nodes = tl.minimum(tl.maximum(nodes, 0), 0x7FFFFFFF).to(tl.int32)
+        ni = tl.minimum(nodes - origin[2] // SPREAD, ni).to(tl.int32)
+        nk = tl.minimum(nodes, nk)
+        nj = tl.minimum(nodes - origin[3] // SPREAD, nj).to(tl.int32)
+        real = (i < ni) & (k < nk) & (nj > 0)
+        ni, nk, nj = tl.where(real, ni, 0), tl.where(real, nk, 0), tl.where(real, nj, 0)
+    return ni, nk, nj
 
 
 @triton.jit
@@ -58,18 +78,25 @@ def inside(part):
 
 
 @triton.jit
-def matrix(tensor, strides, head, heads, slab):
-    """One slab of a [B,H,slab,row,D] tensor, for `load_rows` and `store_rows`."""
-    offset = (head // heads).to(tl.int64) * strides[0] + (head % heads).to(tl.int64) * strides[1]
-    return tensor, offset + slab.to(tl.int64) * strides[2], strides[3] // TALLEST_TILE
+def in_padding(part, size):
+    """Which of a span's indices lie past its end, but on an axis of `size`."""
+    return (part[2] >= part[1] - part[0]) & (part[2] < size - part[0])
 
 
 @triton.jit
-def _row_pointers(source, rows, D: tl.constexpr, ALIGN: tl.constexpr):
+def matrix(tensor, strides, head, slab):
+    """One slab of a [B,H,slab,row,D] tensor, for `load_rows` and `store_rows`."""
+    offset = head[0].to(tl.int64) * strides[0] + head[1].to(tl.int64) * strides[1]
+    row_stride = (strides[3] // SPREAD).to(strides[4].dtype)
+    return tensor, offset + slab.to(tl.int64) * strides[2], row_stride
+
+
+@triton.jit
+def _row_pointers(source, rows, wanted, D: tl.constexpr, ALIGN: tl.constexpr):
     tensor, offset, stride = source
-    start = tensor + tl.multiple_of(offset + tl.cast(rows[0], tl.int64) * stride, ALIGN)
+    start = tensor + offset // ALIGN * ALIGN + tl.multiple_of(rows[0] * stride, ALIGN)
     channels = tl.arange(0, padded(D))[None, :]
-    valid = inside(rows)[:, None]
+    valid = wanted[:, None]
     if padded(D) != D:
         valid = valid & (channels < D)
     return start + (tl.multiple_of(rows[2] * stride, ALIGN)[:, None] + channels), valid
@@ -77,56 +104,29 @@ def _row_pointers(source, rows, D: tl.constexpr, ALIGN: tl.constexpr):
 
 @triton.jit
 def load_rows(source, rows, D: tl.constexpr, ALIGN: tl.constexpr):
-    pointers, valid = _row_pointers(source, rows, D, ALIGN)
+    pointers, valid = _row_pointers(source, rows, inside(rows), D, ALIGN)
     return tl.load(pointers, mask=valid, other=0.0)
 
 
 @triton.jit
 def store_rows(target, rows, values, D: tl.constexpr, ALIGN: tl.constexpr):
-    pointers, valid = _row_pointers(target, rows, D, ALIGN)
+    pointers, valid = _row_pointers(target, rows, inside(rows), D, ALIGN)
     tl.store(pointers, values.to(pointers.dtype.element_ty), mask=valid)
+
+
+@triton.jit
+def clear_padding(target, rows, size, D: tl.constexpr, ALIGN: tl.constexpr):
+    """Writes zeros to the rows that `store_rows` leaves out, on an axis of `size`."""
+    pointers, valid = _row_pointers(target, rows, in_padding(rows, size), D, ALIGN)
+    tl.store(pointers, 0.0, mask=valid)
+
+
+@triton.jit
+def slab_index(head, i, ni):
+    return (head[0].to(tl.int64) * tl.num_programs(1) + head[1]) * ni + i
 
 
 @triton.jit
 def pair_index(head, i, k, ni, nk):
     """Where (head, i, k) lies in a contiguous [B,H,I,K] tensor."""
-    return (head.to(tl.int64) * ni + i) * nk + k
-
-
-@triton.jit
-def sheet_at_i(head, i, ni, nk, nj):
-    """The (offset, row stride, run stride) of a workspace's [k, j] matrix."""
-    return pair_index(head, i, 0, ni, nk) * tl.cdiv(nj, RUN) * RUN, RUN, nk.to(tl.int64) * RUN
-
-
-@triton.jit
-def sheet_at_k(head, k, ni, nk, nj):
-    """The same for an [i, j] matrix."""
-    offset, _, run_stride = sheet_at_i(head, 0, ni, nk, nj)
-    return offset + k.to(tl.int64) * RUN, run_stride * tl.cdiv(nj, RUN), run_stride
-
-
-@triton.jit
-def _score_pointers(workspace, sheet, rows, pivots):
-    offset, row_stride, run_stride = sheet
-    first, nj, columns = pivots
-    offset += tl.cast(rows[0], tl.int64) * row_stride + first // RUN * run_stride
-    # Rows are written up to a whole sector, with zeros past the last pivot.
-    valid = inside(rows)[:, None] & (columns < tl.cdiv(nj, 16) * 16 - first)[None, :]
-    if columns.shape[0] < RUN:
-        offset += first - first // RUN * RUN
-    elif columns.shape[0] > RUN:
-        columns = columns // RUN * run_stride + columns % RUN
-    return workspace + offset + (rows[2][:, None] * row_stride + columns[None, :]), valid
-
-
-@triton.jit
-def load_scores(workspace, sheet, rows, pivots):
-    pointers, valid = _score_pointers(workspace, sheet, rows, pivots)
-    return tl.load(pointers, mask=valid, other=0.0)
-
-
-@triton.jit
-def store_scores(workspace, sheet, rows, pivots, values):
-    pointers, valid = _score_pointers(workspace, sheet, rows, pivots)
-    tl.store(pointers, values.to(pointers.dtype.element_ty), mask=valid)
+    return slab_index(head, i, ni) * nk + k

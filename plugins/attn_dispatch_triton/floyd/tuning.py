@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
 from triton import cdiv
 
 from attn_dispatch.plugin import Problem
@@ -17,10 +19,12 @@ class Tiling(NamedTuple):
     stages: int
     registers: int | None = None
     """A cap that makes room for one more block on a Hopper multiprocessor."""
+    by_pivot: bool = False
+    """For `ij_gradients`, which then needs 16-bit scores."""
 
 
 class Tilings(NamedTuple):
-    """By kernel name. `ij_attention` and `jk_output` must take the same step."""
+    """By kernel name. In fp32, `ij_attention` and `jk_output` must take the same step."""
 
     jk_products: Tiling
     ij_attention: Tiling
@@ -30,32 +34,63 @@ class Tilings(NamedTuple):
     ij_query_gradient: Tiling
 
 
-# 16-bit inputs with D up to 64. Tall tiles halve what the keys and values take of L2's bandwidth.
-_LARGE = Tilings(
-    jk_products=Tiling(128, 64, 4, 3),
-    ij_attention=Tiling(128, 64, 8, 3, 128),
-    jk_output=Tiling(64, 64, 4, 3),
-    ij_gradients=Tiling(64, 64, 4, 3),
-    jk_gradients=Tiling(128, 64, 4, 3),
-    ij_query_gradient=Tiling(64, 64, 4, 3),
-)
-# The same, for sizes at which large tiles would be mostly padding.
-_SMALL = _LARGE._replace(
+class Family(NamedTuple):
+    """The tables for 16-bit inputs and a range of head sizes."""
+
+    usual: Tilings
+    """A slab is a few steps long, so what counts is how many blocks run side by side."""
+    tall: Tilings
+    """Where tiles of 128 rows add little padding. They halve what L2 must stream to a slab."""
+    large: Tilings
+    """Where steps of 64 add little, too."""
+    by_pair: Tiling
+    """For `ij_gradients` where it cannot go by pivot."""
+
+
+def _all(tiling: Tiling) -> Tilings:
+    return Tilings._make(tiling for _ in Tilings._fields)
+
+
+_NARROW = Tilings(
     jk_products=Tiling(64, 32, 4, 3),
     ij_attention=Tiling(64, 32, 4, 3, 96),
     jk_output=Tiling(64, 32, 4, 3),
-    jk_gradients=Tiling(64, 32, 4, 3),
-)
-_SMALL_COST = 1.2  # for each score, padding included, relative to _LARGE
-
-_WIDE_HEADS = Tilings(
-    jk_products=Tiling(64, 64, 4, 3),
-    ij_attention=Tiling(64, 32, 4, 3, 168),
-    jk_output=Tiling(64, 32, 4, 3),
-    ij_gradients=Tiling(64, 32, 4, 2),
-    jk_gradients=Tiling(128, 64, 8, 3),
+    ij_gradients=Tiling(64, 16, 4, 4, 128, by_pivot=True),
+    jk_gradients=Tiling(64, 16, 4, 4, 64),
     ij_query_gradient=Tiling(64, 64, 4, 3),
 )
+_TALL = _NARROW._replace(jk_products=Tiling(128, 64, 4, 3), jk_gradients=Tiling(128, 64, 4, 3))
+_NARROW_HEADS = Family(
+    usual=_NARROW,
+    tall=_TALL,
+    large=_TALL._replace(ij_attention=Tiling(128, 64, 8, 3, 128), jk_output=Tiling(64, 64, 4, 3)),
+    by_pair=Tiling(64, 64, 4, 3),
+)
+# The low bits of fp16's scores take registers.
+_FP16_ATTENTION = Tiling(64, 32, 4, 3, 128)
+_FP16_GRADIENTS = Tiling(64, 16, 4, 4, 168, by_pivot=True)
+
+_WIDE = Tilings(
+    jk_products=Tiling(64, 32, 4, 3),
+    ij_attention=Tiling(64, 16, 4, 3, 128),
+    jk_output=Tiling(64, 32, 4, 3),
+    ij_gradients=Tiling(64, 16, 4, 4, by_pivot=True),
+    jk_gradients=Tiling(64, 16, 4, 5, 96),
+    ij_query_gradient=Tiling(64, 32, 4, 4),
+)
+_TALL_WIDE = _WIDE._replace(ij_attention=Tiling(128, 32, 8, 3, 128))
+_WIDE_HEADS = Family(
+    usual=_WIDE,
+    tall=_TALL_WIDE,
+    large=_TALL_WIDE._replace(
+        jk_products=Tiling(128, 64, 8, 3),
+        jk_gradients=Tiling(128, 64, 8, 3),
+        ij_query_gradient=Tiling(64, 64, 4, 3),
+    ),
+    by_pair=Tiling(64, 32, 4, 2),
+)
+_USUAL_COST = 1.12  # for each score, padding included, relative to the large tiles
+
 # Split products take three times the registers for their operands.
 _FP32 = Tilings(
     jk_products=Tiling(64, 32, 4, 3, 128),
@@ -66,26 +101,61 @@ _FP32 = Tilings(
     ij_query_gradient=Tiling(64, 16, 4, 3, 128),
 )
 
-# The tables above need this much shared memory, and leave none for a bias. The next two fit 64 KiB.
+# The tables above need this much shared memory, and leave none for a tile of a bias. All that
+# follow fit 64 KiB.
 _AMPLE_SHARED_MEMORY = 160 << 10
-_LEAN = Tilings(*[Tiling(64, 32, 4, 2)] * 6)
-_LEAN_FP32 = Tilings(*[Tiling(32, 32, 4, 1)] * 6)._replace(ij_gradients=Tiling(32, 16, 4, 1))
+_LEAN = _all(Tiling(64, 32, 4, 2))
+_LEAN_FP32 = _all(Tiling(32, 32, 4, 1))._replace(ij_gradients=Tiling(32, 16, 4, 1))
 # fp32 with D over 64 takes this much even in _LEAN's tiles.
 _WIDE_FP32_SHARED_MEMORY = 200 << 10
 
+# Small graphs, by the most nodes that they take. A slab is one tile.
+_SMALL = {
+    16: _all(Tiling(16, 16, 1, 1))._replace(ij_gradients=Tiling(16, 16, 2, 1)),
+    32: _all(Tiling(32, 32, 2, 1))._replace(
+        ij_attention=Tiling(32, 16, 2, 3),
+        ij_gradients=Tiling(32, 16, 2, 3),
+        jk_gradients=Tiling(32, 16, 2, 3),
+    ),
+}
+_SMALL_FP32 = {16: _all(Tiling(16, 16, 2, 1)), 32: _LEAN_FP32}
 
-def _padded_scores(problem: Problem, tiling: Tiling) -> int:
+
+def _padded_scores(problem: Problem, rows: int, step: int) -> int:
     """The scores of one head, once the tiles of both batchings have been filled up."""
-    units = (tiling.rows, tiling.rows, tiling.step)
-    ni, nk, nj = problem.args.score_shape[2:]
+    ni, nk, _ = sizes = problem.args.score_shape[2:]
     padded_i, padded_k, padded_j = (
-        cdiv(size, unit) * unit for size, unit in zip((ni, nk, nj), units, strict=True)
+        cdiv(size, unit) * unit for size, unit in zip(sizes, (rows, rows, step), strict=True)
     )
     return int((padded_i * nk + ni * padded_k) * padded_j)
 
 
-def _table(problem: Problem) -> Tilings:
+def _varies_along_k(term: Tensor | None) -> bool:
+    return term is not None and term.shape[3] > 1 and term.stride(3) != 0
+
+
+def _for_16_bits(problem: Problem, rounded: bool) -> Tilings:
+    wide = problem.head_size > 64
+    family = _WIDE_HEADS if wide else _NARROW_HEADS
+    usual_time = _USUAL_COST * _padded_scores(problem, 64, 32)
+    table = family.usual
+    if _padded_scores(problem, 128, 64) <= usual_time:
+        table = family.large
+    elif _padded_scores(problem, 128, 32) <= usual_time:
+        table = family.tall
+    if rounded and problem.dtype == torch.float16 and not wide:
+        table = table._replace(ij_attention=_FP16_ATTENTION, ij_gradients=_FP16_GRADIENTS)
+    hopper = problem.device.architecture == "sm_90"
+    if hopper and rounded and not _varies_along_k(problem.args.mask):
+        return table
+    return table._replace(ij_gradients=family.by_pair)
+
+
+def _table(problem: Problem, rounded: bool) -> Tilings:
     fp32, wide = problem.dtype.itemsize == 4, problem.head_size > 64
+    for nodes, table in (_SMALL_FP32 if fp32 else _SMALL).items():
+        if max(problem.args.score_shape[2:]) <= nodes:
+            return table
     needed = _WIDE_FP32_SHARED_MEMORY if fp32 and wide else _AMPLE_SHARED_MEMORY
     if 0 < problem.device.shared_memory < needed:
         return _LEAN_FP32 if fp32 else _LEAN
@@ -93,16 +163,12 @@ def _table(problem: Problem) -> Tilings:
         return _LEAN_FP32  # The six products of taller tiles would overflow it.
     if fp32:
         return _LEAN._replace(ij_gradients=_FP32.ij_gradients) if wide else _FP32
-    if problem.args.bias is not None:
-        return _LEAN
-    if wide:
-        return _WIDE_HEADS
-    small, large = (_padded_scores(problem, table.ij_attention) for table in (_SMALL, _LARGE))
-    return _SMALL if small * _SMALL_COST < large else _LARGE
+    return _LEAN if _varies_along_k(problem.args.bias) else _for_16_bits(problem, rounded)
 
 
-def tilings(problem: Problem) -> Tilings:
-    table = _table(problem)
+def tilings(problem: Problem, rounded: bool) -> Tilings:
+    """`rounded` says that the k_jk scores are held in fp16."""
+    table = _table(problem, rounded)
     if problem.device.architecture == "sm_90":
         return table
     return Tilings._make(tiling._replace(registers=None) for tiling in table)
