@@ -34,9 +34,9 @@ class Launch:
 
     The kernel's leading parameters are its tensors and tensor descriptors, passed to the call; all
     others are fixed here by name, along with options such as `num_warps`. Every call must bring
-    the same dtypes, and None in the same places. Keep a Launch in `problem.memo`, under a key that
-    holds whatever it fixes and the problem does not: the strides of `aligned` tensors and of
-    upstream gradients, and the dot precision.
+    the same dtypes, and None or a float in the same places. Keep a Launch in `problem.memo`, under
+    a key that holds whatever it fixes and the problem does not: the strides of `aligned` tensors
+    and of upstream gradients, and the dot precision.
     """
 
     def __init__(self, kernel: Any, grid: tuple[int, ...], /, **fixed: Any) -> None:
@@ -44,17 +44,18 @@ class Launch:
         self.grid = (*grid, 1, 1)[:3]
         # The main loops are written for fused multiply-adds, whatever Triton's default is.
         self.fixed = {"enable_fp_fusion": True, **fixed}
+        self._tensor_places: list[int] | None = None
         self._compiled: Any = None  # Triton may unload a kernel that nothing refers to
         self.direct: DirectLaunch | None = None
         """Once compiled: launches on a sequence of aligned addresses, and checks nothing."""
 
     def __call__(self, *tensors: Any) -> None:
-        addresses, bits = [], 0
-        for argument in tensors:
-            if isinstance(argument, Tensor):
-                argument = argument.data_ptr()
-                bits |= argument
-            addresses.append(argument)
+        addresses, bits = list(tensors), 0
+        if self._tensor_places is None:
+            self._tensor_places = [i for i, t in enumerate(tensors) if isinstance(t, Tensor)]
+        for place in self._tensor_places:
+            addresses[place] = address = tensors[place].data_ptr()
+            bits |= address
         # Only the kernel that was specialised for aligned pointers is kept.
         all_aligned = bits % VECTOR_BYTES == 0 or self._aligned_where_it_matters(tensors)
         if all_aligned and self.direct is not None:

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attn_dispatch.plugin import Device, Problem, Result, SplitKArgs
-from attn_dispatch_triton.launch import Launch, aligned, row_alignment
+from attn_dispatch_triton.launch import VECTOR_BYTES, Launch, aligned, row_alignment
 from attn_dispatch_triton.limits import dot_precision, interpreting, nvidia_generation
 from attn_dispatch_triton.split_k.addresses import PART_TAIL
 from attn_dispatch_triton.split_k.attend import attend_parts
@@ -32,6 +32,8 @@ class _Launches(NamedTuple):
     attend: Launch
     merge: Launch | None
     workspace_floats: int
+    copies: bool = False
+    """Whether q, k or v has to be copied first."""
 
 
 def _alignment(tensor: Tensor) -> int:
@@ -55,12 +57,11 @@ def _values_in_keys(k: Tensor, v: Tensor) -> bool:
     return size <= k.shape[3] and size == power_of_two(size) == key_channels(k.shape[3])[0]
 
 
-def _prepare(
-    device: Device, args: SplitKArgs, out: Tensor, precision: str, values_in_keys: bool
-) -> _Launches:
+def _prepare(device: Device, args: SplitKArgs, out: Tensor, precision: str) -> _Launches:
     q, k, v, lens, starts, table = args[:6]
     batch, heads, queries, head_size = q.shape
     kv_heads, group = k.shape[1], heads // k.shape[1]
+    values_in_keys = _values_in_keys(k, v)
     tiling = choose_tiling(args, device, values_in_keys)
     schedule = choose_schedule(args, tiling)
     rows, row_tiles = group * queries, cdiv(group * queries, tiling.rows)
@@ -149,14 +150,18 @@ def _prepare(
 
 def forward(problem: Problem, args: SplitKArgs, result: Result) -> None:
     args = args.without_repeated_heads()
-    q, k, v = aligned(args.q), aligned(args.k), aligned(args.v)
-    precision, values_in_keys = dot_precision(problem), _values_in_keys(k, v)
-    key = ("split_k", q.stride(), k.stride(), v.stride(), precision, values_in_keys)
-    if (launches := problem.memo.get(key)) is None:
-        args = args._replace(q=q, k=k, v=v)
-        launches = _prepare(problem.device, args, result.out, precision, values_in_keys)
-        problem.memo[key] = launches
-    attend, merge, floats = launches
+    q, k, v = args[:3]
+    # The problem fixes the strides, so the addresses decide what is copied and what is shared.
+    q_at, k_at, v_at, precision = q.data_ptr(), k.data_ptr(), v.data_ptr(), dot_precision(problem)
+    offsets = q_at % VECTOR_BYTES, k_at % VECTOR_BYTES, v_at % VECTOR_BYTES
+    key = ("split_k", offsets, k_at == v_at, precision)
+    if (launches := problem.memo.get(key)) is None or launches.copies:
+        q, k, v = aligned(q), aligned(k), aligned(v)
+    if launches is None:
+        copies = q is not args.q or k is not args.k or v is not args.v
+        prepared = _prepare(problem.device, args._replace(q=q, k=k, v=v), result.out, precision)
+        launches = problem.memo[key] = prepared._replace(copies=copies)
+    attend, merge, floats, _ = launches
     # With nothing to merge the workspace is not touched, and any fp32 tensor stands in for it.
     workspace = q.new_empty(floats, dtype=torch.float32) if merge else result.lse
     k_scale = 1.0 if args.k_scale is None else args.k_scale
