@@ -41,6 +41,7 @@ def test_one_graph_serves_every_step_and_layer(regional, counter):
     windows = [[PER_HEAD, [WINDOW] * 2], [PER_HEAD[::-1], [(3, 3, 3)] * 2], [[(1, 1, 1)] * 2] * 2]
     timesteps = (900, 600, 300)
     model, stock = tiny.build("wan"), tiny.build("wan")
+    model.set_attention_backend("_native_math")
     sparsify(
         model,
         schedule=Schedule(tile=TILE, canvas=tiny.CANVAS, windows=windows, timesteps=timesteps),
@@ -54,7 +55,9 @@ def test_one_graph_serves_every_step_and_layer(regional, counter):
         with tiny.Masked(*(tiny.mask_for("wan", window) for window in layers)):
             expected = stock(**call)
         assert_same(model(**call), expected)
-    assert counter.frame_count <= (1 if regional else 2)  # Our hook may be a frame of its own.
+        if timestep == timesteps[0]:
+            frames = counter.frame_count
+    assert counter.frame_count == frames <= (1 if regional else 2)  # Our hook may be a frame.
 
 
 @torch.no_grad()

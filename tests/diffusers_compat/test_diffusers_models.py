@@ -3,6 +3,7 @@
 import copy
 import io
 import types
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import accelerate
@@ -119,6 +120,46 @@ def test_a_checkpoint_recomputes_under_its_own_call(name):
     assert calls(handle) == [(2, 1)] * 2
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_the_whole_model_keeps_each_calls_step(reentrant):
+    model, call = tiny.build("wan", num_layers=1), tiny.inputs("wan")
+    sparsify(model, tile=TILE, window=WINDOW, dense_steps=1)
+
+    def step(latents, timestep):
+        return model(latents, torch.full((2,), timestep), call["encoder_hidden_states"])[0]
+
+    def sample(step, timesteps=(900, 600, 300)):
+        noise = latents = call["hidden_states"].clone().requires_grad_()
+        for timestep in timesteps:
+            latents = step(latents, timestep)
+        return noise, latents.square().sum()
+
+    runs = []
+    for each in (step, checkpointed := partial(checkpoint, step, use_reentrant=reentrant)):
+        noise, loss = sample(each)
+        loss.backward()
+        runs.append(noise.grad)
+    assert_same(*runs)
+    _, loss = sample(checkpointed)
+    sample(step, [950])
+    with pytest.raises(ad.InvalidInputError, match="timestep 300 after another run"):
+        loss.backward()
+
+
+def test_a_call_from_another_thread_keeps_its_canvas_to_itself():
+    (model, _), other = sparse("flux"), tiny.inputs("flux", (1, 6, 5))
+    expected, got = model(**other), []
+
+    def call_meanwhile(*_):
+        hook.remove()
+        with ThreadPoolExecutor(1) as pool:
+            got.extend(pool.submit(model, **other).result())
+
+    hook = model.x_embedder.register_forward_hook(call_meanwhile)
+    check("flux", model)
+    assert_same(got, list(expected))
+
+
 @pytest.mark.parametrize("lora_first", [True, False])
 def test_lora(lora_first):
     def with_lora(model):
@@ -160,6 +201,17 @@ def test_new_processors_and_backends_leave_it_sparse_and_outlive_it():
         check("wan", model)
     handle.remove()
     assert {p._attention_backend for p in model.attn_processors.values()} == {"flex"}
+
+
+def test_processors_that_were_swapped_out_get_their_backend_back():
+    model = tiny.build("flux")
+    model.set_attention_backend("_native_math")
+    earlier = list(model.attn_processors.values())
+    handle = sparsify(model, tile=TILE, window=WINDOW)
+    model(**tiny.inputs("flux"))
+    model.set_attn_processor(type(earlier[0])())
+    handle.remove()
+    assert list(map(vars, earlier)) == [{"_attention_backend": "_native_math"}] * 2
 
 
 def test_dense_calls_run_on_the_users_backend(monkeypatch):

@@ -7,7 +7,7 @@ import torch
 from tiny_diffusers import TEXT, TILE, WIDTH, WINDOW, assert_same, calls
 
 import attn_dispatch as ad
-from attn_dispatch.compat.diffusers import calibrate, sparsify
+from attn_dispatch.compat.diffusers import Schedule, calibrate, sparsify
 
 STEPS = 3
 
@@ -113,7 +113,59 @@ def test_both_transformers_of_wan_2_2(by_token):
     assert_same(run(), expected)
     assert run(num_inference_steps=5, height=48).isfinite().all()
 
-    with calibrate(pipe.transformer, tile=TILE, progress=False) as partial:
+
+def wan_2_2():
+    return pipeline("wan", transformer_2=tiny.build("wan", ffn_dim=8), boundary_ratio=0.6)
+
+
+@pytest.mark.parametrize(
+    ("given", "other"), [("transformer", "transformer_2"), ("transformer_2", "transformer")]
+)
+def test_a_transformer_that_is_left_dense_is_named(given, other, caplog):
+    pipe, run = wan_2_2()
+    handle = sparsify(getattr(pipe, given), tile=TILE, window=WINDOW)
+    run()
+    assert f"`{other}` runs some of the steps, and stays dense" in handle.report()
+    assert caplog.text.count("stays dense") == 1
+
+    caplog.clear()
+    for name in (given, other):
+        sparsify(getattr(pipe, name), tile=TILE, window=WINDOW)
+    run()
+    single, run = pipeline("wan")
+    sparsify(single.transformer, tile=TILE, window=WINDOW)
+    run()
+    assert "stays dense" not in caplog.text
+
+
+def test_a_schedule_of_one_transformer_serves_that_one(caplog):
+    pipe, run = wan_2_2()
+    with calibrate(pipe.transformer, recall=0.3, tile=TILE, progress=False) as schedule:
         run()
-    with pytest.raises(ad.InvalidInputError, match="no step of `transformer`"):
-        sparsify(pipe, schedule=partial)
+    assert "`transformer_2` runs some of the steps, and is not measured" in caplog.text
+    assert (schedule.timesteps, schedule.components) == ((1000,), ("transformer",))
+    masks = [tiny.mask_for("wan", list(windows)) for windows in schedule.windows[0] * 2]
+    with tiny.Masked(*masks, *[None] * 8):
+        expected = run()
+    sparsify(pipe.transformer, schedule=schedule)
+    assert_same(run(), expected)
+    with pytest.raises(ad.InvalidInputError, match="no step of `transformer_2`"):
+        sparsify(pipe, schedule=schedule)
+    handle = sparsify(pipe.transformer_2, schedule=schedule)
+    run()
+    assert "no step of `transformer_2`" in handle.report()
+
+
+def test_a_transformer_takes_only_its_own_steps_of_a_pipelines_schedule():
+    pipe, run = wan_2_2()
+    schedule = Schedule(
+        tile=TILE,
+        canvas=tiny.CANVAS,
+        windows=[[[window] * 2] * 2 for window in ((1, 1, 1), WINDOW)],
+        timesteps=(610, 10),
+        components=("transformer", "transformer_2"),
+    )
+    with tiny.Masked(*[None] * 4, *[tiny.mask_for("wan")] * 8):
+        expected = run()
+    sparsify(pipe.transformer_2, schedule=schedule)
+    assert_same(run(), expected)

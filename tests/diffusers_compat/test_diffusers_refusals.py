@@ -136,10 +136,25 @@ def test_a_processor_that_does_not_hand_on_its_mask(treat, error, message):
 def test_a_window_that_covers_the_canvas_says_so(caplog):
     model = tiny.build("wan")
     handle = sparsify(model, window=(3, 3, 3))
-    model(**tiny.inputs("wan"))
-    assert calls(handle) == [(0, 1)] * 2
+    for _ in range(2):
+        model(**tiny.inputs("wan"))
+    assert calls(handle) == [(0, 2)] * 2
     assert caplog.text.count("covers the 3x5x6 canvas in tiles of 4x8x8") == 1
     assert "covers the 3x5x6 canvas" in handle.report()
+
+
+@pytest.mark.parametrize(("name", "blocks"), [("wan", 23), ("cogvideox", 22)])
+def test_a_choice_of_every_block_says_so(name, blocks):
+    model = tiny.build(name, num_layers=1)
+    for options in ({"top_k": blocks - 1}, {"top_k": blocks}, {"top_p": 1}):
+        handle = sparsify(model, tile=TILE, **options)
+        model(**tiny.inputs(name))
+        dense = handle.layers[0].density == pytest.approx(1)
+        assert (
+            dense
+            == ("attention is dense" in handle.report())
+            == (blocks - 1 not in options.values())
+        )
 
 
 def test_calibrations_that_measure_nothing_of_use():

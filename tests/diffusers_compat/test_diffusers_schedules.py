@@ -123,7 +123,13 @@ def test_a_schedule_is_checked_against_the_model(config, changes, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "`version` is 2"),
+        ({"version": 2}, "needs a later attn-dispatch"),
+        ({"version": None}, "`version` is None"),
+        ({"timestep": [900, 300]}, "the field 'timestep' is not one of"),
+        ({"canvas": [2**31 - 1, 5, 6]}, "sides of at most 65536"),
+        ({"timesteps": [900, 900]}, "each only once"),
+        ({"timesteps": [True, 300]}, "`timesteps[0]`"),
+        ({"timesteps": None, "components": ["transformer", "transformer_2"]}, "several"),
         ({"tile": None}, "`tile`"),
         ({"windows": []}, "`windows`"),
         ({"windows": [WINDOWS[0], WINDOWS[1][:1]]}, "`windows[1]`"),

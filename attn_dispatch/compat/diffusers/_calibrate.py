@@ -11,8 +11,7 @@ from torch import Tensor
 from attn_dispatch import InvalidInputError
 from attn_dispatch.compat.diffusers import _stopwatch
 from attn_dispatch.compat.diffusers._attention import Attention
-from attn_dispatch.compat.diffusers._models import Architecture, transformers_of
-from attn_dispatch.compat.diffusers._patch import patch_of
+from attn_dispatch.compat.diffusers._models import Architecture, patch_of, transformers_of
 from attn_dispatch.compat.diffusers._patterns import Pattern
 from attn_dispatch.compat.diffusers._recall_sums import RecallSums
 from attn_dispatch.compat.diffusers._schedule import Schedule
@@ -26,6 +25,7 @@ class _Calibration(Pattern):
     """Runs dense, and measures."""
 
     by_timestep = True
+    without_it = "is not measured. Pass the pipeline itself to `calibrate`"
 
     def __init__(self, tile: Triple, samples: int | None, progress: Any) -> None:
         super().__init__(tile)

@@ -57,6 +57,8 @@ def _flux(config: Any, inputs: Inputs) -> Tensor:
     return ids[None] if ids.ndim == 2 else ids[:1]
 
 
+COMPONENTS = ("transformer", "transformer_2")
+"""The names under which a pipeline holds its transformers."""
 _TWO_STREAMS = ("transformer_blocks.attn", "single_transformer_blocks.attn")
 MODELS = {
     "WanTransformer3DModel": Model(("blocks.attn1",), "apart", _wan, "rope"),
@@ -105,6 +107,11 @@ class Transformer(NamedTuple):
         return Architecture(self.name, len(self.layers()), config.num_attention_heads)
 
 
+def patch_of(model: Any) -> Any:
+    """The `Patch` that is installed on a model, or None."""
+    return vars(model).get("attn_dispatch_patch")
+
+
 def _recognised(model: Any, component: str) -> Transformer:
     # `torch.compile`, DistributedDataParallel and PEFT wrap the model.
     for module in model.modules() if isinstance(model, nn.Module) else ():
@@ -120,7 +127,7 @@ def _recognised(model: Any, component: str) -> Transformer:
 
 def transformers_of(target: Any) -> list[Transformer]:
     """A model, or each transformer of a pipeline."""
-    names = () if isinstance(target, nn.Module) else ("transformer", "transformer_2")
+    names = () if isinstance(target, nn.Module) else COMPONENTS
     parts = {name: part for name in names if (part := getattr(target, name, None)) is not None}
     found = [_recognised(part, name) for name, part in (parts or {"": target}).items()]
     if len({transformer.architecture for transformer in found}) > 1:

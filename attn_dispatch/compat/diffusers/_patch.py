@@ -1,13 +1,14 @@
 """Everything that is changed on a model, and its undoing. Dynamo traces the hooks."""
 
 import inspect
+import threading
 from typing import Any
 
 import torch
 
 from attn_dispatch import InvalidInputError
 from attn_dispatch.compat.diffusers import _layer, _ops, diffusers_private
-from attn_dispatch.compat.diffusers._models import MODELS, Transformer
+from attn_dispatch.compat.diffusers._models import MODELS, Transformer, patch_of
 from attn_dispatch.compat.diffusers._router import Router
 from attn_dispatch.compat.diffusers._ticket import Ticket
 
@@ -28,10 +29,18 @@ class Patch:
         self.attentions = list(transformer.layers().values())
         self.parameters = _parameters(type(self.model))
         self.hooks: list[Any] = []
-        self.pending: Ticket | None = None
-        """Between the start of a call and its rotary embedding."""
+        self.processors: list[Any] = []
+        """Those at installation, which may be swapped out and come back after `remove`."""
+        self.pending = threading.local()
+        """Its `ticket` is that of a call between its start and its rotary embedding."""
         self.retired = False
         """Removed by the user, and not just replaced."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "pending": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, pending=threading.local())
 
     def install(self) -> None:
         if (earlier := patch_of(self.model)) is not None:
@@ -41,6 +50,9 @@ class Patch:
             self.hooks.append(getattr(self.model, rope).register_forward_hook(self._attach))
         for index, attention in enumerate(self.attentions):
             _layer.take_over(attention, index)
+        self.processors = [attention.processor for attention in self.attentions]
+        for processor in self.processors:  # Left to the first call, it would be compiled twice.
+            diffusers_private.use_sdpa(processor)
         self.model.attn_dispatch_patch = self
 
     def remove(self) -> None:
@@ -50,6 +62,8 @@ class Patch:
             hook.remove()
         for attention in self.attentions:
             _layer.give_back(attention)
+        for processor in self.processors:
+            diffusers_private.restore_backend(processor)
         del self.model.attn_dispatch_patch
 
     def _begin(self, model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -68,7 +82,7 @@ class Patch:
         numbers = _ops.begin(self.router.key, torch.as_tensor(timestep), found, text)
         ticket = Ticket(numbers, diffusers_private.ulysses_degree(model), self.router)
         if kind.rope:
-            self.pending = ticket
+            self.pending.ticket = ticket
             return None
         rotary, place = (inputs.get(_ROTARY_INPUT), ticket), self.parameters.index(_ROTARY_INPUT)
         if place < len(args):
@@ -76,9 +90,5 @@ class Patch:
         return args, {**kwargs, _ROTARY_INPUT: rotary}
 
     def _attach(self, rope: Any, args: Any, rotary: Any) -> Any:
-        ticket, self.pending = self.pending, None
+        ticket, self.pending.ticket = getattr(self.pending, "ticket", None), None
         return rotary if ticket is None else (rotary, ticket)
-
-
-def patch_of(model: Any) -> Patch | None:
-    return vars(model).get("attn_dispatch_patch")

@@ -6,6 +6,7 @@ import weakref
 from typing import Any
 
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
 from attn_dispatch import InvalidInputError
 from attn_dispatch.compat.diffusers import diffusers_private
@@ -13,11 +14,13 @@ from attn_dispatch.compat.diffusers._attention import Attention, Place
 from attn_dispatch.compat.diffusers._memo import CallMemo
 from attn_dispatch.compat.diffusers._models import Transformer
 from attn_dispatch.compat.diffusers._settings import LayerCounts, Settings
+from attn_dispatch.compat.diffusers._siblings import Seat, seat_of
 from attn_dispatch.compat.diffusers._ticket import Call, host_integers
 from attn_dispatch.compat.diffusers._tokens import Tokens, from_positions
 
 _routers: "weakref.WeakValueDictionary[int, Router]" = weakref.WeakValueDictionary()
 _keys = itertools.count()
+_autograd = ModuleTracker()
 
 
 def router_for(key: int) -> "Router":
@@ -34,6 +37,7 @@ class Router:
         self.heads = transformer.architecture.heads
         prefix = f"{transformer.component}." if transformer.component else ""
         self.counts = [LayerCounts(prefix + name) for name in layers]
+        self._seat = Seat(transformer.component) if transformer.component else None
         self._enrol()
 
     def _enrol(self) -> None:
@@ -57,14 +61,40 @@ class Router:
         else:
             tokens = Tokens((int(found[0]), int(found[1]), int(found[2])), text)
         settings, row, dense = self.settings, 0, False
+        settings.pattern.notice(tokens)
+        component = self._component()
         if settings.dense_steps or settings.pattern.by_timestep:
             now = self._read(timestep)
-            step = settings.clock.advance(now)
-            row = settings.pattern.row(self.transformer.component, now, step)
+            step = self._step(now)
+            row = settings.pattern.row(component, now, step)
             dense = step < settings.dense_steps
         self._calls += 1
         self._memo.begin(self._calls)
         return Call(self._number, self._calls, row, dense, gradients, tokens)
+
+    def _component(self) -> str:
+        if self._seat is None:
+            self._seat, pattern = seat_of(self.transformer.module), self.settings.pattern
+            if self._seat and self._seat.left_out:
+                pattern.note(
+                    f"The pipeline's `{self._seat.left_out}` runs some of the steps, and "
+                    f"{pattern.without_it}."
+                )
+        return self._seat.component if self._seat else ""
+
+    def _step(self, now: float) -> int:
+        settings = self.settings
+        if not _autograd.is_bw:
+            return settings.clock.advance(now)
+        # A checkpoint around the whole model repeats a run's calls, from the last to the first.
+        step = settings.clock.step_at(now)
+        if step is None and (settings.dense_steps or settings.pattern.counts_steps):
+            raise InvalidInputError(
+                f"a checkpoint recomputes the call at timestep {now:g} after another run has "
+                "begun, so its step is unknown. Run the backward first, or checkpoint the blocks "
+                "with `enable_gradient_checkpointing`."
+            )
+        return step or 0
 
     def _read(self, timestep: Tensor) -> float:
         """The largest, since tokens that hold a conditioning image have a lower one."""

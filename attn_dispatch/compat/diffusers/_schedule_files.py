@@ -17,6 +17,7 @@ from attn_dispatch.plugin import replacing
 
 VERSION = 1
 FASTVIDEO_TILE = (6, 8, 8)
+_LONGEST_SIDE = 2**16
 _FASTVIDEO_CANVASES = ((30, 48, 80), (36, 48, 48), (18, 48, 80))
 _FASTVIDEO_KEY = re.compile(r"(\d{1,9})_(\d{1,9})_(\d{1,9})")
 
@@ -37,7 +38,7 @@ def _grid(name: str, value: Any, shape: tuple[int, ...], entry: Callable[[str, A
 
 def _number(name: str, value: Any) -> float:
     with contextlib.suppress(OverflowError):
-        if isinstance(value, numbers.Real) and math.isfinite(value):
+        if isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value):
             return float(value)
     raise _wrong(name, value, "a finite number")
 
@@ -64,8 +65,19 @@ def _shape(windows: Any) -> tuple[int, ...]:
     return tuple(shape)
 
 
+def _check_steps(timesteps: tuple[float, ...] | None, components: tuple[str, ...] | None) -> None:
+    """That a call can reach each step."""
+    if timesteps is None:
+        if len(set(components or ())) > 1:
+            raise _wrong("timesteps", None, "one for each step, as there are several `components`")
+    elif len(set(itertools.zip_longest(timesteps, components or ()))) < len(timesteps):
+        raise _wrong("timesteps", timesteps, "each only once")
+
+
 def validated(given: Mapping[str, Any]) -> dict[str, Any]:
     canvas, tile = (as_triple(name, given.get(name)) for name in ("canvas", "tile"))
+    if max(canvas) > _LONGEST_SIDE:
+        raise _wrong("canvas", canvas, f"sides of at most {_LONGEST_SIDE} tokens")
     counts, shape = tile_counts(canvas, tile), _shape(given.get("windows"))
     shared: dict[Triple, Triple] = {}
 
@@ -92,6 +104,10 @@ def validated(given: Mapping[str, Any]) -> dict[str, Any]:
     fields = {
         n: _grid(n, given[n], *form) for n, form in optional.items() if given.get(n) is not None
     }
+    known = ("canvas", "tile", "other_tokens", "windows", *optional)
+    if unknown := [name for name in given if name not in known]:
+        raise InvalidInputError(f"the field {unknown[0]!r:.40} is not one of {', '.join(known)}.")
+    _check_steps(fields.get("timesteps"), fields.get("components"))
     windows = _grid("windows", given["windows"], shape, window)
     return {**fields, "canvas": canvas, "tile": tile, "other_tokens": others, "windows": windows}
 
@@ -111,11 +127,11 @@ def read(path: File) -> dict[str, Any]:
     with _opened(path) as content:
         if _FASTVIDEO_KEY.fullmatch(next(iter(content), "")):
             return _from_fastvideo(content, None, FASTVIDEO_TILE, None)
-        if content.get("version") != VERSION:
-            newer = "A later version needs a later attn-dispatch."
-            raise InvalidInputError(
-                f"{_wrong('version', content.get('version'), str(VERSION))} {newer}"
-            )
+        version = content.pop("version", None)
+        if not is_count(version, VERSION):
+            raise _wrong("version", version, f"{VERSION}, as `Schedule.save` writes it")
+        if version > VERSION:
+            raise _wrong("version", version, f"{VERSION}. This file needs a later attn-dispatch")
         return validated(content)
 
 

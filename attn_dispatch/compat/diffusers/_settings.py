@@ -13,16 +13,22 @@ class Clock:
     """Counts steps by their timesteps, which fall during a run."""
 
     def __init__(self) -> None:
+        self._steps: dict[float, int] = {}
         self.restart()
 
     def restart(self) -> None:
-        self._timestep, self._step = -math.inf, 0
+        self._timestep = -math.inf
 
     def advance(self, timestep: float) -> int:
-        if timestep != self._timestep:  # Guidance, and some schedulers, repeat one.
-            self._step = self._step + 1 if timestep < self._timestep else 0
+        if timestep > self._timestep:
+            self._steps = {}
         self._timestep = timestep
-        return self._step
+        # Guidance, and some schedulers, repeat a timestep.
+        return self._steps.setdefault(timestep, len(self._steps))
+
+    def step_at(self, timestep: float) -> int | None:
+        """Which step of the latest run had this timestep."""
+        return self._steps.get(timestep)
 
 
 @dataclass
