@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from helpers import backend, kernel, leaves, sample
+from helpers import REFERENCE, backend, kernel, leaves, sample
 
 import attn_dispatch as ad
+from attn_dispatch.testing import cells, run_cell
 
 pytestmark = pytest.mark.parametrize("op", ["block_sparse", "sliding_tile"])
 
@@ -34,6 +35,17 @@ def test_a_kernel_that_needs_it_runs_only_with_it_and_without_gradients(op, comp
         assert log == []
         function(**sample(op), allow_8bit=True)
         assert log == ["forward"]
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "passed"), (1.05, "failed")])
+def test_the_conformance_suite_judges_a_kernel_that_needs_it(op, factor, status):
+    def in_8_bits(problem, args, *results):
+        q, k, v = (t.to(torch.float8_e4m3fn).to(t.dtype) for t in args[:3])
+        REFERENCE[op, "forward"].run(problem, args._replace(q=q, k=k, v=v * factor), *results)
+
+    with backend("narrow", kernel(op, run=in_8_bits, check=needs_permission)):
+        matrix = [c for c in cells(backend="narrow", device="cpu") if c.case == "allow_8bit"]
+        assert {run_cell(cell).status for cell in matrix} == {status}
 
 
 def test_it_is_a_flag(op):

@@ -65,6 +65,17 @@ def _weights_sum_to_one(call: Mapping[str, Any], results: Mapping[str, Tensor]) 
             raise AssertionError("the backward's weights do not sum to 1 at large logits")
 
 
+def eight_bit_case(build: Callable[[Maker], dict[str, Any]]) -> Case:
+    """`allow_8bit`, with equal weights and values of 1 and -1, of which 8 bits lose nothing."""
+
+    def lossless(make: Maker) -> dict[str, Any]:
+        call = build(make)
+        signs = call["v"].sign().masked_fill(call["v"].isnan(), torch.nan)
+        return call | {"q": torch.zeros_like(call["q"]), "v": signs, "allow_8bit": True}
+
+    return Case("allow_8bit", lossless, (HALF, BRAIN), forward_only=True)
+
+
 def shared_cases(call: Callable[..., Mapping[str, Any]], most_channels: int) -> Iterator[Case]:
     """`call(make, head_size=64, std=1.0)` builds a small call in which no query is empty."""
 

@@ -6,7 +6,13 @@ from typing import Any
 import torch
 
 from attn_dispatch._contract.case import Case, Maker, pad_with_nan
-from attn_dispatch.testing.cases._common import BRAIN, HALF, assert_near, shared_cases
+from attn_dispatch.testing.cases._common import (
+    BRAIN,
+    HALF,
+    assert_near,
+    eight_bit_case,
+    shared_cases,
+)
 
 
 def with_valid_sizes(call: dict[str, Any], sizes: torch.Tensor) -> dict[str, Any]:
@@ -62,6 +68,7 @@ def cases() -> Iterator[Case]:
     yield Case("uneven_rows", _uneven_rows, quick=True, expect=_unchosen_keys_get_nothing)
     yield Case("variable_sizes", _variable_sizes, quick=True, replay=True)
     yield Case("variable_sizes_128", lambda m: _variable_sizes(m, 128), (BRAIN,), lse_gradient=True)
+    yield eight_bit_case(lambda m: _variable_sizes(m, 128))
     yield Case("nothing_chosen", lambda m: _blocks(m, (1, 1, 128, 64), (1, 2, 2), 0), (HALF,))
     yield Case(
         "grouped_shared_mask",

@@ -11,6 +11,7 @@ from attn_dispatch.testing.cases._common import (
     BRAIN,
     HALF,
     assert_near,
+    eight_bit_case,
     heads_inside,
     relaid,
     shared_cases,
@@ -156,6 +157,7 @@ def cases() -> Iterator[Case]:
         (HALF, BRAIN),
         lse_gradient=True,
     )
+    yield eight_bit_case(lambda m: _ragged(m, head_size=128))
     yield Case("huge_options", _huge_options, (HALF,))
     yield Case(
         "small_tiles", lambda m: video(m, (4, 4, 6), (1, 2, 3), (3, 1, 2), "tile"), (HALF, BRAIN)
