@@ -8,8 +8,8 @@
 
 namespace attn::floyd {
 
-// A cell holds fp32 scores and the 16-bit `grad_out . v_jk`, and then, in their place, the weights
-// and the scores' gradients.
+// A cell holds fp32 scores and the weights' gradients in 16 bits, and then, in their place, the
+// weights and the scores' gradients.
 template <int kBlocks>
 struct BackwardExchange : Exchange<kBlocks, 3 * kBlocks> {
   using Exchange<kBlocks, 3 * kBlocks>::Exchange;
@@ -51,24 +51,20 @@ __device__ __forceinline__ RowPairs<kBlocks> lse_and_mean(const Graph& graph,
   return terms;
 }
 
-// Adds the ij term to the weights' gradients, and takes off their mean. Rounding what is left of
-// them to 16 bits costs no more than rounding the scores' gradients does.
 template <class T, int kBlocks>
-__device__ __forceinline__ void centre(const BackwardExchange<kBlocks>& exchange,
-                                       const Products<kBlocks>& ij, const RowPairs<kBlocks>& terms,
-                                       float keep_rate) {
+__device__ __forceinline__ void add_grad_weights(const BackwardExchange<kBlocks>& exchange,
+                                                 const Products<kBlocks>& ij) {
   constexpr int kFirst = BackwardExchange<kBlocks>::kGradWeights;
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
     auto grads = unpack<T>(exchange.cell(block).template load<kFirst, PackedRow<kBlocks>>());
-    const float mean = terms.get(block).y * keep_rate;
 #pragma unroll
-    for (int n = 0; n < 2 * kBlocks; ++n) grads[n] = grads[n] + ij.row(block)[n] - mean;
+    for (int n = 0; n < 2 * kBlocks; ++n) grads[n] += ij.row(block)[n];
     exchange.cell(block).template store<kFirst>(pack<T>(grads));
   }
 }
 
-// From a cell's scores and centred gradients, to the weights and the scores' gradients.
+// From a cell's scores and its weights' gradients, to the weights and the scores' gradients.
 template <class T, int kBlocks>
 __device__ __forceinline__ void differentiate(const Graph& graph, Cell<kBlocks> cell, int block,
                                               float2 terms, uint32_t seen, const Dropout& dropout) {
@@ -79,10 +75,12 @@ __device__ __forceinline__ void differentiate(const Graph& graph, Cell<kBlocks> 
   uint32_t dropped = 0;
   if (dropout.active()) {
     dropout.draw<kBlocks>(block, [&](int n, bool kept) {
-      grads[n] = kept ? grads[n] * keep_scale.value : -mean;
+      grads[n] = kept ? grads[n] * keep_scale.value : 0;
       dropped |= uint32_t(!kept) << n;
     });
   }
+#pragma unroll
+  for (float& grad : grads) grad -= mean;
   auto weights = cell.template load<0, LaneRow<kBlocks>>();
   finish_scores<kBlocks>(graph, seen, block, weights,
                          [&](int n, float slope) { grads[n] *= slope; });
@@ -166,7 +164,7 @@ __device__ __forceinline__ void column_gradients(const Graph& graph,
 }
 
 template <class T, int kBlocks>
-__global__ void __launch_bounds__(32 * kResidentWarps<kBlocks>, 1)
+__global__ void __launch_bounds__(32 * kBackwardWarps<kBlocks>, 1)
     small_graph_backward(const __grid_constant__ AttnFloydCall call) {
   using Words = BackwardExchange<kBlocks>;
   using Loaded = Operand<kBlocks>;
@@ -177,7 +175,8 @@ __global__ void __launch_bounds__(32 * kResidentWarps<kBlocks>, 1)
   if (!graph.has_row() && !graph.has_column()) return;
   const Words exchange(graph);
 
-  // As the column k: the jk terms of the scores and of the weights' gradients.
+  // As the column k: the jk terms of the scores and of the weights' gradients. k_jk is needed again
+  // too late for L2 to keep it.
   const auto jk = inner_products<T>(Loaded(graph.column_of(call.q, I, kAgain)),
                                     Loaded(graph.column_of(call.k_jk, J, kLast)));
   const Loaded v_jk(graph.column_of(call.v_jk, J, kLast));
@@ -199,7 +198,7 @@ __global__ void __launch_bounds__(32 * kResidentWarps<kBlocks>, 1)
   const Loaded grad_out(graph.row_of(call.grad_out, K, kAgain));
   const auto terms = lse_and_mean<T>(graph, grad_out, out);
   const auto grads_ij = inner_products<T>(grad_out, Loaded(graph.row_of(call.v_ij, J, kLast)));
-  centre<T>(exchange, grads_ij, terms, fast_inverse(call.keep_scale));
+  add_grad_weights<T>(exchange, grads_ij);
   Visibility<kBlocks> visibility(graph);
   const Dropout dropout(graph);
   Loaded keys(graph.row_of(call.k_ij, J, kLast));
@@ -212,9 +211,7 @@ __global__ void __launch_bounds__(32 * kResidentWarps<kBlocks>, 1)
 
   // As the column k again: the jk gradients.
   column_gradients<T>(graph, exchange);
-  // A block's memory must outlast the others' reads.
-  arrive();
-  await_others();
+  leave_together();
 }
 
 void backward(const AttnFloydCall& call) {

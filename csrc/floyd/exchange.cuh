@@ -21,6 +21,11 @@ __device__ __forceinline__ void publish_and_arrive() {
 __device__ __forceinline__ void await_others() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
+// A block's memory must outlast the others' reads. Those are over: their values have been used.
+__device__ __forceinline__ void leave_together() {
+  arrive();
+  await_others();
+}
 
 // One lane's words of a cell. They lie in groups of four, so that it moves 16 bytes at once.
 template <int kBlocks>
@@ -125,7 +130,8 @@ class Exchange {
   // Until the cells of the warp's row are filled.
   __device__ __forceinline__ void receive() const {
     asm volatile(
-        "{ .reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], 0;"
+        "{ .reg .pred done; retry: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, "
+        "[%0], 0;"
         "@!done bra retry; }" ::"r"(own_barrier())
         : "memory");
     __syncwarp();

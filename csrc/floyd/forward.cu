@@ -48,7 +48,7 @@ __device__ __forceinline__ float2 softmax(std::array<float, kCount>& scores,
 }
 
 template <class T, int kBlocks>
-__global__ void __launch_bounds__(32 * kResidentWarps<kBlocks>, 1)
+__global__ void __launch_bounds__(32 * kForwardWarps<kBlocks>, 1)
     small_graph_forward(const __grid_constant__ AttnFloydCall call) {
   using Loaded = Operand<kBlocks>;
   const Graph graph(call);
@@ -96,9 +96,7 @@ __global__ void __launch_bounds__(32 * kResidentWarps<kBlocks>, 1)
   await_others();
   weighted_sums(exchange.column_weights(0), v_jk, keep_scale, Write::kAdd,
                 graph.to_column_of(call.out, I));
-  // A block's memory must outlast the others' reads.
-  arrive();
-  await_others();
+  leave_together();
 }
 
 void forward(const AttnFloydCall& call) {

@@ -33,7 +33,8 @@ inline void launch_clusters(void (*kernel)(AttnFloydCall), int node_bytes, int m
                             const AttnFloydCall& call) {
   const size_t crowding = most_blocks == kAnyNumber ? 0 : kMaxSharedBytes / (most_blocks + 1);
   const size_t shared_bytes = std::max(size_t(kBlockWarps) * node_bytes, crowding);
-  const unsigned cluster = (std::max(call.rows, call.columns) + kBlockWarps - 1) / kBlockWarps;
+  // st.async needs two blocks, even if the second leaves at once.
+  const unsigned cluster = std::max((std::max(call.rows, call.columns) - 1) / kBlockWarps + 1, 2);
 
   cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeClusterDimension},
                                        {cudaLaunchAttributeClusterSchedulingPolicyPreference}};

@@ -9,11 +9,13 @@ constexpr int kBlockWarps = 4;
 
 // The warps on a multiprocessor, which sets their registers. With more, spills cost what they gain.
 template <int kBlocks>
-constexpr int kResidentWarps = kBlocks <= 2   ? 24
+constexpr int kBackwardWarps = kBlocks <= 2   ? 24
                                : kBlocks == 3 ? 20
                                : kBlocks <= 5 ? 16
                                : kBlocks == 6 ? 12
                                               : 8;
+template <int kBlocks>
+constexpr int kForwardWarps = kBlocks == 7 ? 12 : kBackwardWarps<kBlocks>;
 
 // At 5 blocks the registers are so tight that a loop would spill.
 template <int kBlocks>
@@ -21,7 +23,7 @@ constexpr int kGradientsUnrolled = kBlocks == 5 ? 3 : 1;
 
 constexpr int kAnyNumber = 0;
 
-// The backward reads some tensors three times. With wide heads, L2 holds them for fewer graphs.
+// The backward reads some tensors four times. With wide heads, L2 holds them for fewer graphs.
 inline int most_backward_blocks(int head_size) { return head_size > 64 ? 3 : kAnyNumber; }
 
 }  // namespace attn::floyd

@@ -13,6 +13,8 @@ MAX_UNITS = 2**30
 MAX_RAGGED_TOKENS = 2**24
 MAX_SCALE = 2.0**127  # Times log2(e), it must fit fp32.
 MAX_NODES = 64
+# Larger graphs take clusters of more than 8 blocks, which a part of a card may not fit.
+MAX_NODES_ON_ANY_DEVICE, WHOLE_CARD_MULTIPROCESSORS = 32, 100
 MAX_NODE_STRIDE = 2**30 - 1  # In elements of up to four bytes.
 MAX_GRAPH_HEADS = 2**31 - 1
 MAX_FLOYD_FACTOR = 2.0**64  # For the scale, the softcap and its inverse, which are applied in fp32.
@@ -63,8 +65,9 @@ def check_block_sparse(problem: Problem) -> Iterator[str]:
 def check_floyd(problem: Problem) -> Iterator[str]:
     args = problem.args
     batch, heads, *nodes = args.score_shape
-    if max(nodes) > MAX_NODES:
-        yield f"I, K and J are {nodes}; it takes graphs of at most {MAX_NODES} nodes"
+    whole_card = problem.device.multiprocessors >= WHOLE_CARD_MULTIPROCESSORS
+    if max(nodes) > (most := MAX_NODES if whole_card else MAX_NODES_ON_ANY_DEVICE):
+        yield f"I, K and J are {nodes}; on this device it takes graphs of at most {most} nodes"
     if batch * heads > MAX_GRAPH_HEADS:
         yield f"all graphs have {batch * heads} heads; it takes at most {MAX_GRAPH_HEADS}"
     if abs(args.scale) > MAX_FLOYD_FACTOR:
@@ -75,5 +78,5 @@ def check_floyd(problem: Problem) -> Iterator[str]:
     # The output and the gradients are dense in the order of these, and cannot be copied instead.
     for name, tensor in zip(args._fields[:5], args, strict=False):
         batch_outermost = tensor.stride(0) == max(tensor.stride()) > 0
-        if tensor.numel() // (batch if batch_outermost else 1) > MAX_NODE_STRIDE:
+        if math.prod(tensor.shape[batch_outermost:]) > MAX_NODE_STRIDE:
             yield f"one graph of `{name}` spreads over more than {MAX_NODE_STRIDE} elements"

@@ -75,13 +75,33 @@ def test_a_backward_over_some_pivots_takes_the_merged_result(dtype):
     out, lse = ad.floyd(**call, return_lse=True, backend="sm90")
     merged = {"out": out, "lse": lse, "backend": "sm90"}
     whole = ad.backward("floyd", out, **call, **merged)
-    half = {name: call[name].narrow(3 if "ij" in name else 2, 0, 20) for name in floyd.NAMES[1:]}
-    part = ad.backward("floyd", out, **call | half, **merged)
-    torch.testing.assert_close(part[1:3], tuple(grad[:, :, :, :20] for grad in whole[1:3]))
-    torch.testing.assert_close(part[3:], tuple(grad[:, :, :20] for grad in whole[3:]))
+    axes = {name: 3 if "ij" in name else 2 for name in floyd.NAMES[1:]}
+    halves = [{name: call[name].chunk(2, axis)[n] for name, axis in axes.items()} for n in (0, 1)]
+    first, second = (ad.backward("floyd", out, **call | half, **merged) for half in halves)
+    rounding = 4 * torch.finfo(out.dtype).eps * float(whole[0].abs().max())
+    torch.testing.assert_close(first[0] + second[0], whole[0], rtol=0, atol=rounding)
+    for n, axis in enumerate(axes.values(), 1):
+        torch.testing.assert_close(torch.cat([first[n], second[n]], axis), whole[n])
 
 
-@pytest.mark.parametrize("nodes", [9, 37, 64])
+def test_lengths_out_of_range_are_clamped():
+    call = floyd.projected(Maker(torch.float16, "cuda"), 3, 2, 20, 64)
+    wild = torch.tensor([-7, 0, 2**40 + 3, 0, 21, 0], device="cuda")[::2]
+    assert all(map(torch.equal, step(call, lengths=wild), step(call, lengths=[0, 20, 20])))
+
+
+def test_a_scaled_loss_on_the_lse_does_not_overflow_fp16():
+    call = floyd.projected(Maker(torch.float16, "cuda"), 1, 2, 8, 64, std=0.5)
+    out, lse = ad.floyd(**call, return_lse=True, backend="sm90")
+    given = {"out": out, "lse": lse, "grad_lse": torch.full_like(lse, 65536)}
+    got, wanted = (
+        ad.backward("floyd", torch.zeros_like(out), **call, **given, backend=backend)
+        for backend in ("sm90", "reference")
+    )
+    torch.testing.assert_close(got, wanted, rtol=0, atol=30)
+
+
+@pytest.mark.parametrize("nodes", [3, 37, 53, 64])
 def test_tiny_kernels_alone_keep_padding_out(nodes):
     call = padded_batch(Maker(torch.bfloat16, "cuda"), nodes, head_size=72)
     assert call["q"].isnan().any()

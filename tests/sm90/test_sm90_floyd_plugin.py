@@ -1,10 +1,12 @@
 """What the small-graph kernels take and decline, and which tensors they read in place."""
 
+import dataclasses
+
 import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch_sm90 import floyd
+from attn_dispatch_sm90 import floyd, limits
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -43,6 +45,20 @@ def test_floydnets_calls_are_taken():
 )
 def test_limits_have_reasons(changes, reason):
     assert reason in reasons(choice(**changes))
+
+
+def test_a_part_of_a_card_takes_only_portable_clusters():
+    def declined(nodes):
+        problem = choice((nodes,) * 3).problem
+        device = dataclasses.replace(problem.device, multiprocessors=16)
+        return "".join(limits.check_floyd(dataclasses.replace(problem, device=device)))
+
+    assert declined(32) == ""
+    assert "at most 32 nodes" in declined(33)
+
+
+def test_an_empty_batch_has_no_objection():
+    assert reasons(choice(batch=0)) == ""
 
 
 def test_only_graphs_that_interleave_are_limited_in_number():
