@@ -91,7 +91,7 @@ def _sum_over_pivots(
             total *= rescale[:, None]
             # A step ahead, since these scattered loads are slow.
             rescales += nk
-            rescale = tl.load(rescales + nk, mask=inside(rows) & (first + STEP < nj), other=0.0)
+            rescale = tl.load(rescales, mask=inside(rows), other=0.0)
         tile = load_tile(weights, sheet, rows, j)
         total = dot(tile, load_rows(source, j, D, ALIGN), total, PRECISION)
     return total
@@ -129,7 +129,9 @@ def jk_output(
     ij_term = load_rows(target, i, D, ALIGN)
     sheet, source = sheet_at_k(layout, head, k, ni), matrix(v_jk, v_jk_strides, head, k)
     rescales += pair_index(head, indices(i), 0, ni, nk) * (tl.cdiv(nj, REPLAY_STEP) + 1) + k
-    normaliser = tl.load(rescales, mask=inside(i), other=0.0)
+    normaliser = tl.load(
+        rescales + tl.cdiv(real_j, REPLAY_STEP).to(tl.int64) * nk, mask=inside(i), other=0.0
+    )
     if tl.min(normaliser, 0) < 0:
         total = _sum_over_pivots(
             weights, sheet, source, rescales, nk, i, real_j, D, ALIGN, PRECISION, REPLAY_STEP

@@ -34,8 +34,8 @@ from attn_dispatch_triton.floyd.workspace import (
     store_tile,
 )
 
-# Scores may pass a row's peak by this much before the peak follows them: e ** 10 fits fp16.
-HEADROOM = tl.constexpr(10.0)
+# Scores may pass a row's peak by this much before the peak follows them: e ** 8 fits fp16.
+HEADROOM = tl.constexpr(8.0)
 
 
 @triton.jit(do_not_specialize=["ni", "nk", "nj", "threshold"])
@@ -51,7 +51,7 @@ def ij_attention(
     """Flash attention over k_ij and v_ij, with the k_jk scores as a bias.
 
     It leaves what `jk_output` needs to weigh v_jk in just the same way: each step's unnormalised
-    `weights`, and in `rescales` [B,H,I,1+steps,K] the normaliser and then each step's correction.
+    `weights`, and in `rescales` [B,H,I,steps+1,K] each step's correction and then the normaliser.
     The normaliser is negated if any correction mattered, which HEADROOM makes rare.
     """
     head, i, tile = locate(tl.cdiv(nk, ROWS), True)
@@ -69,15 +69,14 @@ def ij_attention(
     key_slab = matrix(k_ij, k_ij_strides, head, i)
     value_slab = matrix(v_ij, v_ij_strides, head, i)
     sheet = sheet_at_i(layout, head, i, ni)
-    normalisers = rescales + pair_index(head, i, 0, ni, nk) * (tl.cdiv(nj, STEP) + 1) + indices(k)
-    rescales = normalisers  # for AMD, Triton 3.6 fails on a loop that advances a scalar pointer
+    rescales += pair_index(head, i, 0, ni, nk) * (tl.cdiv(nj, STEP) + 1)
+    rescales += indices(k)  # for AMD, Triton 3.6 fails on a loop that advances a scalar pointer
     if seed is not None:
         state = slab_hash(seed, origin, head, i)
 
     peak = tl.full((ROWS,), -float("inf"), tl.float32)
     largest = peak
-    rescaled = tl.zeros((ROWS,), tl.int1)
-    mass = tl.zeros((ROWS,), tl.float32)
+    mass = tl.zeros((ROWS,), tl.float32)  # negated once corrected: a flag would spill
     total = tl.zeros((ROWS, padded(D)), tl.float32)
     tl.assume(real_j > 0)
     for first in range(0, real_j, STEP):
@@ -100,14 +99,14 @@ def ij_attention(
         highest = tl.max(scores, 1)
         if row_max is not None:
             largest = tl.maximum(largest, highest)
-        begun = peak != -float("inf")
-        stays = begun & (highest - tl.where(begun, peak, 0.0) <= HEADROOM / UNIT)
-        rescaled |= begun & ~stays
-        new_peak = tl.where(stays, peak, highest)
+        rises = highest > peak + HEADROOM / UNIT
+        new_peak = tl.where(rises, highest, peak)
         shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)
         rescale = exp(peak - shift, UNIT)
         weight = exp(scores - shift[:, None], UNIT)
-        mass = mass * rescale + tl.sum(weight, 1)
+        corrected = (mass < 0.0) | (rises & (mass > 0.0))
+        mass = tl.abs(mass) * rescale + tl.sum(weight, 1)
+        mass = tl.where(corrected, -mass, mass)
         peak = new_peak
         if seed is not None:
             weight = tl.where(kept(state, origin, threshold, k, j), weight, 0.0)
@@ -115,14 +114,15 @@ def ij_attention(
         values = load_rows(value_slab, j, D, ALIGN)
         total = dot(weight, values, total * rescale[:, None], PRECISION)
         store_tile(weights, sheet, k, j, weight)
-        rescales += nk
         tl.store(rescales, rescale, mask=inside(k))
+        rescales += nk
 
     mass = tl.where(mass == 0.0, 1.0, mass)  # an empty row: its peak makes the LSE -inf
     normaliser = keep_scale / mass
-    tl.store(normalisers, tl.where(rescaled, -normaliser, normaliser), mask=inside(k))
-    store_rows(matrix(out, out_strides, head, i), k, total * normaliser[:, None], D, ALIGN)
+    tl.store(rescales, normaliser, mask=inside(k))
+    total *= tl.abs(normaliser)[:, None]
+    store_rows(matrix(out, out_strides, head, i), k, total, D, ALIGN)
     pair = pair_index(head, i, indices(k), ni, nk)
-    tl.store(lse + pair, peak * UNIT + tl.log(mass), mask=inside(k))
+    tl.store(lse + pair, peak * UNIT + tl.log(tl.abs(mass)), mask=inside(k))
     if row_max is not None:
         tl.store(row_max + pair, largest * UNIT, mask=inside(k))

@@ -180,13 +180,13 @@ def ij_gradients(
 
         value_total = dot(weight, upstream, value_total, PRECISION, TRANSPOSE_A=not BY_PIVOT)
         key_total = dot(grad_score, queries, key_total, PRECISION, TRANSPOSE_A=not BY_PIVOT)
-        store_tile(weights, sheet, k, j, _turned(weight, BY_PIVOT))
-        store_tile(grad_scores, sheet, k, j, _turned(grad_score, BY_PIVOT))
+        store_tile(weights, sheet, k, j, _turned(weight, BY_PIVOT), OWN_MASK=True)
+        store_tile(grad_scores, sheet, k, j, _turned(grad_score, BY_PIVOT), OWN_MASK=True)
         if summed_bias:
             bias_total += tl.sum(grad_biased, 1 if BY_PIVOT else 0)
         elif bias_terms is not None:
             terms = _turned(grad_biased.to(keys.dtype), BY_PIVOT)
-            store_tile(bias_terms, sheet_at_i(bias_layout, head, i, ni), k, j, terms)
+            store_tile(bias_terms, sheet_at_i(bias_layout, head, i, ni), k, j, terms, True)
         if grad_q is not None:
             if BY_PIVOT:
                 term = tl.trans(dot(keys, grad_score, None, PRECISION, TRANSPOSE_A=True))

@@ -39,6 +39,8 @@ class Family(NamedTuple):
 
     usual: Tilings
     """A slab is a few steps long, so what counts is how many blocks run side by side."""
+    all_pivots: Tilings
+    """Where one tile holds them, and the backward's stages have more to keep in registers."""
     tall: Tilings
     """Where tiles of 128 rows add little padding. They halve what L2 must stream to a slab."""
     large: Tilings
@@ -59,16 +61,19 @@ _NARROW = Tilings(
     jk_gradients=Tiling(64, 16, 4, 4, 64),
     ij_query_gradient=Tiling(64, 64, 4, 3),
 )
-_TALL = _NARROW._replace(jk_products=Tiling(128, 64, 4, 3), jk_gradients=Tiling(128, 64, 4, 3))
+_ROOMY_GRADIENTS = Tiling(64, 16, 4, 4, 168, by_pivot=True)
 _NARROW_HEADS = Family(
     usual=_NARROW,
-    tall=_TALL,
-    large=_TALL._replace(ij_attention=Tiling(128, 64, 8, 3, 128), jk_output=Tiling(64, 64, 4, 3)),
+    all_pivots=_NARROW._replace(ij_gradients=_ROOMY_GRADIENTS, jk_gradients=Tiling(64, 32, 4, 3)),
+    tall=_NARROW._replace(jk_products=Tiling(128, 32, 4, 4), jk_gradients=Tiling(128, 32, 4, 4)),
+    large=_NARROW._replace(
+        jk_products=Tiling(128, 64, 4, 3),
+        ij_attention=Tiling(128, 64, 8, 3, 128),
+        jk_output=Tiling(64, 64, 4, 3),
+        jk_gradients=Tiling(128, 64, 4, 3),
+    ),
     by_pair=Tiling(64, 64, 4, 3),
 )
-# The low bits of fp16's scores take registers.
-_FP16_ATTENTION = Tiling(64, 32, 4, 3, 128)
-_FP16_GRADIENTS = Tiling(64, 16, 4, 4, 168, by_pivot=True)
 
 _WIDE = Tilings(
     jk_products=Tiling(64, 32, 4, 3),
@@ -81,6 +86,9 @@ _WIDE = Tilings(
 _TALL_WIDE = _WIDE._replace(ij_attention=Tiling(128, 32, 8, 3, 128))
 _WIDE_HEADS = Family(
     usual=_WIDE,
+    all_pivots=_WIDE._replace(
+        ij_attention=Tiling(64, 16, 4, 4, 128), jk_gradients=Tiling(64, 16, 4, 4, 128)
+    ),
     tall=_TALL_WIDE,
     large=_TALL_WIDE._replace(
         jk_products=Tiling(128, 64, 8, 3),
@@ -134,19 +142,31 @@ def _varies_along_k(term: Tensor | None) -> bool:
     return term is not None and term.shape[3] > 1 and term.stride(3) != 0
 
 
+def _with_low_bits(table: Tilings, head_size: int) -> Tilings:
+    """The low bits of fp16's scores need registers that the caps for narrow heads do not leave."""
+    if head_size > 64:
+        return table
+    if head_size <= 32:
+        return table._replace(ij_attention=_NARROW.ij_attention)
+    return table._replace(ij_attention=Tiling(64, 32, 4, 3, 128), ij_gradients=_ROOMY_GRADIENTS)
+
+
 def _for_16_bits(problem: Problem, rounded: bool) -> Tilings:
-    wide = problem.head_size > 64
-    family = _WIDE_HEADS if wide else _NARROW_HEADS
+    args, family = problem.args, _WIDE_HEADS if problem.head_size > 64 else _NARROW_HEADS
     usual_time = _USUAL_COST * _padded_scores(problem, 64, 32)
-    table = family.usual
-    if _padded_scores(problem, 128, 64) <= usual_time:
+    if args.score_shape[4] <= family.usual.ij_gradients.rows:
+        table = family.all_pivots
+    elif _padded_scores(problem, 128, 64) <= usual_time:
         table = family.large
     elif _padded_scores(problem, 128, 32) <= usual_time:
         table = family.tall
-    if rounded and problem.dtype == torch.float16 and not wide:
-        table = table._replace(ij_attention=_FP16_ATTENTION, ij_gradients=_FP16_GRADIENTS)
-    hopper = problem.device.architecture == "sm_90"
-    if hopper and rounded and not _varies_along_k(problem.args.mask):
+    else:
+        table = family.usual
+    if rounded and problem.dtype == torch.float16:
+        table = _with_low_bits(table, problem.head_size)
+    if _varies_along_k(args.bias):
+        return table._replace(ij_attention=_LEAN.ij_attention, ij_gradients=_LEAN.ij_gradients)
+    if rounded and problem.device.architecture == "sm_90" and not _varies_along_k(args.mask):
         return table
     return table._replace(ij_gradients=family.by_pair)
 
@@ -163,7 +183,7 @@ def _table(problem: Problem, rounded: bool) -> Tilings:
         return _LEAN_FP32  # The six products of taller tiles would overflow it.
     if fp32:
         return _LEAN._replace(ij_gradients=_FP32.ij_gradients) if wide else _FP32
-    return _LEAN if _varies_along_k(problem.args.bias) else _for_16_bits(problem, rounded)
+    return _for_16_bits(problem, rounded)
 
 
 def tilings(problem: Problem, rounded: bool) -> Tilings:

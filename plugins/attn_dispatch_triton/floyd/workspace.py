@@ -55,9 +55,10 @@ def load_tile(workspace, sheet, rows, pivots):
 
 
 @triton.jit
-def store_tile(workspace, sheet, rows, pivots, values):
-    # Not `inside`: a mask shared with a prefetched load would stay in registers from step to step.
-    pointers, valid = _pointers(workspace, sheet, rows, pivots, indices(rows) < rows[1])
+def store_tile(workspace, sheet, rows, pivots, values, OWN_MASK: tl.constexpr = False):
+    """OWN_MASK spells the mask otherwise, or that of a prefetched load is kept for it."""
+    wanted = indices(rows) < rows[1] if OWN_MASK else inside(rows)
+    pointers, valid = _pointers(workspace, sheet, rows, pivots, wanted)
     tl.store(pointers, values.to(pointers.dtype.element_ty), mask=valid)
 
 
