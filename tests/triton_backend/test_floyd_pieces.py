@@ -9,11 +9,11 @@ import torch
 from attn_dispatch._contract.device import KNOWN_DEVICES
 from attn_dispatch.ops.floyd import normalize
 from attn_dispatch.plugin import Problem
-from attn_dispatch.testing import Case, Maker, cells, run_cell
+from attn_dispatch.testing import Case, Cell, Maker, cells, run_cell
 from attn_dispatch.testing.cases.floyd import operands, padded_pairs, with_lengths
 
 pieces = pytest.importorskip("attn_dispatch_triton.floyd.pieces")
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 
 
 def meta_problem(b, h, i, k, j):
@@ -52,6 +52,24 @@ def test_pieces_tile_the_scores_within_the_budget(sizes, axis):
     assert all(4 * k * math.prod(map(len, part)) <= budget for part in parts)
 
 
+def test_no_piece_outgrows_the_grid():
+    parts = pieces.pieces(meta_problem(70_000, 1, 2, 2, 2), "i", 2, 9)
+    assert [len(part.b) for part in parts] == [35_000, 35_000]
+
+
+def test_64_bit_offsets_conform(monkeypatch):
+    """Only a slab or a head of 2**31 elements gets them."""
+    for module in ("plan", "bias"):
+        monkeypatch.setattr(f"attn_dispatch_triton.floyd.{module}.offset_type", lambda _: 1 << 32)
+
+    def build(make: Maker):
+        return operands(make, 1, 1, 2, 3, 67, head_size=24) | {"bias": make.randn(3, 67)}
+
+    cell = Cell("floyd", "wide", "triton", DEVICE, "float16", "backward")
+    outcome = run_cell(cell, Case("wide", build))
+    assert outcome.status in ("passed", "interpreted"), outcome.reason
+
+
 @pytest.mark.parametrize(
     ("sizes", "scores", "dtype", "direction", "counts", "bias_axes", "lengths"),
     [
@@ -88,7 +106,7 @@ def test_a_call_in_pieces_conforms(
 
     (cell,) = (
         cell
-        for cell in cells(backend="triton", op="floyd", device=DEVICE)
+        for cell in cells(backend="triton", op="floyd", device=DEVICE.partition(":")[0])
         if (cell.case, cell.dtype, cell.direction) == ("plain", dtype, direction)
     )
     # Only the LSE depends on a bias that is the same for all pivots.

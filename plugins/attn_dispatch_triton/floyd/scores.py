@@ -31,7 +31,7 @@ def _tanh(x):
 
 
 @triton.jit
-def _load_broadcast(tensor, strides, head, i, k, j):
+def load_broadcast(tensor, strides, head, i, k, j):
     """A tile of a mask or bias; only one row of it if the k stride is None."""
     offset = head[0].to(tl.int64) * (strides[0] // SPREAD)
     offset += head[1].to(tl.int64) * (strides[1] // SPREAD)
@@ -47,16 +47,23 @@ def _load_broadcast(tensor, strides, head, i, k, j):
 @triton.jit
 def visible(mask, strides, head, i, k, j):
     """Which pivots exist and pass the mask."""
-    if mask is None:
-        seen = inside(j)[None, :]
-    else:
-        seen = _load_broadcast(mask, strides, head, i, k, j) != 0
+    seen = inside(j)[None, :] if mask is None else load_broadcast(mask, strides, head, i, k, j) != 0
     return seen
 
 
 @triton.jit
+def hide_pivots(scores, seen):
+    """`seen` is one row of up to 32. As the bits of one number it can be tested all at once."""
+    place = tl.arange(0, scores.shape[1])[None, :]
+    hidden = tl.sum(tl.sum(tl.where(seen, 0, 1 << place), 1), 0)
+    if hidden != 0:
+        scores = tl.where((hidden >> place) & 1 == 0, scores, -float("inf"))
+    return scores
+
+
+@triton.jit
 def bias_tile(bias, strides, head, i, k, j, UNIT: tl.constexpr):
-    return _load_broadcast(bias, strides, head, i, k, j).to(tl.float32) * (1.0 / UNIT)
+    return load_broadcast(bias, strides, head, i, k, j).to(tl.float32) * (1.0 / UNIT)
 
 
 @triton.jit

@@ -13,7 +13,16 @@ import triton
 import triton.language as tl
 
 from attn_dispatch_triton.floyd.dot import dot
-from attn_dispatch_triton.floyd.scores import bias_tile, capped, exp, kept, slab_hash, visible
+from attn_dispatch_triton.floyd.scores import (
+    bias_tile,
+    capped,
+    exp,
+    hide_pivots,
+    kept,
+    load_broadcast,
+    slab_hash,
+    visible,
+)
 from attn_dispatch_triton.floyd.tiles import (
     clear_padding,
     in_padding,
@@ -78,10 +87,16 @@ def ij_attention(
     largest = peak
     mass = tl.zeros((ROWS,), tl.float32)  # negated once corrected: a flag would spill
     total = tl.zeros((ROWS, padded(D)), tl.float32)
+    short_row: tl.constexpr = mask is not None and mask_strides[3] is None and STEP <= 32
+    if short_row:
+        next_row = load_broadcast(mask, mask_strides, head, i, k, span(0, real_j, STEP))
     tl.assume(real_j > 0)
     for first in range(0, real_j, STEP):
         j = span(first, real_j, STEP)
-        if mask is not None:
+        if short_row:
+            seen, next_j = next_row != 0, span(first + STEP, real_j, STEP)
+            next_row = load_broadcast(mask, mask_strides, head, i, k, next_j)
+        elif mask is not None:
             seen = visible(mask, mask_strides, head, i, k, j)
         if bias is not None:
             biases = bias_tile(bias, bias_strides, head, i, k, j, UNIT)
@@ -91,7 +106,9 @@ def ij_attention(
         scores = capped(tl.fma(ij_term, scale * (1.0 / UNIT), jk_term), softcap, UNIT)[0]
         if bias is not None:
             scores += biases
-        if mask is not None:
+        if short_row:
+            scores = hide_pivots(scores, seen)
+        elif mask is not None:
             scores = tl.where(seen, scores, -float("inf"))
         elif first + STEP > real_j:
             scores = tl.where(inside(j)[None, :], scores, -float("inf"))
