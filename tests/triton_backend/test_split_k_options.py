@@ -139,6 +139,15 @@ def test_a_huge_channel_does_not_flush_the_rest_of_a_bf16_query(outlier, queries
     check(quantized(call, 0.5))
 
 
+@pytest.mark.parametrize("v_scale", [1e35, [1e35, -2.0]])
+def test_a_huge_v_scale_does_not_overflow_the_parts(either_schedule, v_scale):
+    call = quantized(Maker(torch.float32, DEVICE).qkv(1, 2, 1, 16, kv_length=600))
+    call["v"] = torch.full_like(call["v"], 448)
+    factors = torch.tensor(v_scale, device=DEVICE)
+    out, _ = run(call | {"v_scale": factors if factors.ndim else v_scale})
+    torch.testing.assert_close(out, 448 * factors.view(-1, 1, 1).expand_as(out), rtol=1e-5, atol=0)
+
+
 @pytest.mark.gpu
 def test_small_weights_survive_in_fp16():
     """One key of value 0 has nearly all the weight, as an attention sink does."""

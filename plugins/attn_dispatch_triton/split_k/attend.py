@@ -58,7 +58,7 @@ def _attend(q_pieces, scale, k_scale, span, caches, changes, C: tl.constexpr):
         *("q_batch", "q_head", "q_query", "k_slab", "k_head", "k_key", "v_slab", "v_head", "v_key"),
         *("lens_stride", "starts_stride", "table_batch", "table_page", "pages"),
         *("bias_batch", "bias_head", "bias_query", "bias_key"),
-        *("sinks_stride", "k_scale_stride", "v_scale_stride"),
+        *("sinks_stride", "k_scale_stride"),
         *("batches", "capacity", "causal", "window"),
     ],
     do_not_specialize_on_alignment=["lens", "starts", "table", "sinks", "k_scales", "v_scales"],
@@ -148,7 +148,7 @@ def attend_parts(
             # A stretch has at most two parts: the end of one lane and the beginning of another.
             slot = 2 * program + opens.to(tl.int32) if C.BALANCED else program
             part = part_of(workspace, slot, row, rows, C.BLOCK_V)
-            tl.store(part[:, None] + channel, acc * v_scale, exists[:, None])
+            tl.store(part[:, None] + channel, acc, exists[:, None])
             tl.store(part + C.BLOCK_V, largest, exists)
             tl.store(part + C.BLOCK_V + 1, weight, exists)
             open_lane, open_parts = lane, tl.where(opens, parts, 0)

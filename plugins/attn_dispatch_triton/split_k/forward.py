@@ -92,6 +92,7 @@ def _prepare(device: Device, args: SplitKArgs, out: Tensor, precision: str) -> _
     )
     common: dict[str, Any] = {
         **_strides("out", "batch head query", out, variant.OUT_ALIGN),
+        **_strides("v_scale", "stride", args.v_scale),
         "kv_heads": kv_heads,
         "group": group,
         "queries": queries,
@@ -111,7 +112,6 @@ def _prepare(device: Device, args: SplitKArgs, out: Tensor, precision: str) -> _
         **_strides("bias", "batch head query key", args.bias, variant.BIAS_ALIGN),
         **_strides("sinks", "stride", args.sinks),
         **_strides("k_scale", "stride", args.k_scale),
-        **_strides("v_scale", "stride", args.v_scale),
         batches=batch,
         capacity=args.capacity,
         pages=k.shape[0],
@@ -171,4 +171,4 @@ def forward(problem: Problem, args: SplitKArgs, result: Result) -> None:
         k_scale, v_scale, result.out, result.lse, workspace,
     )  # fmt: skip
     if merge:
-        merge(workspace, result.out, result.lse)
+        merge(workspace, v_scale, result.out, result.lse)

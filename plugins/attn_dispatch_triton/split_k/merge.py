@@ -7,17 +7,20 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
 from attn_dispatch_triton.split_k.addresses import lse_offsets, note_of, part_of, row_offsets
+from attn_dispatch_triton.split_k.fp8 import head_scale
 from attn_dispatch_triton.split_k.softmax import LOG2_E, finish, rebase
 
 OUTPUT_SCALARS = (
-    *("out_batch", "out_head", "out_query"),
+    *("out_batch", "out_head", "out_query", "v_scale_stride"),
     *("kv_heads", "group", "queries", "programs", "splits"),
 )
 
 
-@triton.jit(do_not_specialize=[*OUTPUT_SCALARS, "tile_rows"])
+@triton.jit(
+    do_not_specialize=[*OUTPUT_SCALARS, "tile_rows"], do_not_specialize_on_alignment=["v_scales"]
+)
 def merge_parts(
-    workspace, out, lse, out_batch, out_head, out_query,
+    workspace, v_scales, out, lse, out_batch, out_head, out_query, v_scale_stride,
     kv_heads, group, queries, programs, splits, tile_rows,
     VALUE_SIZE: tl.constexpr, ALIGN: tl.constexpr, BALANCED: tl.constexpr, OVERLAP: tl.constexpr,
     BLOCK_V: tl.constexpr, PARTS: tl.constexpr, CHANNELS: tl.constexpr,
@@ -32,6 +35,8 @@ def merge_parts(
     if BALANCED:
         note = note_of(workspace, owner, programs, row // tile_rows, rows, BLOCK_V)
         lane, parts = tl.load(note), tl.load(note + 1)
+    # Applied last, since a scaled sum can overflow where the scaled mean does not.
+    v_scale = head_scale(v_scales, lane % kv_heads, v_scale_stride)
 
     largest, weight = float("-inf"), 0.0
     acc = tl.zeros([CHANNELS], tl.float32)
@@ -52,5 +57,5 @@ def merge_parts(
         normaliser, row_lse = finish(largest, weight)
         head, strides = lane % kv_heads * group + row % group, (out_batch, out_head, out_query)
         at = row_offsets(lane // kv_heads, head, row // group, strides, ALIGN)
-        tl.store(out + at + channel, acc * normaliser, channel < VALUE_SIZE)
+        tl.store(out + at + channel, acc * normaliser * v_scale, channel < VALUE_SIZE)
         tl.store(lse + lse_offsets(lane, row, group, queries), row_lse, tl.program_id(1) == 0)
