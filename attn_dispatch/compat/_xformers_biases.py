@@ -1,6 +1,7 @@
 """What each of xFormers' biases means to `split_k`."""
 
 import math
+import sys
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -117,8 +118,17 @@ def sequences(k: Tensor, v: Tensor, bias: Any, kind: Kind) -> tuple[Tensor, Tens
 def reach(bias: Any) -> tuple[int, int] | None:
     """How many keys a local bias shows a query before its own, and how many after."""
     if hasattr(bias, "window_left"):
-        return bias.window_left, bias.window_right
-    return (bias._window_size - 1, 0) if hasattr(bias, "_window_size") else None
+        left, right = bias.window_left, bias.window_right
+    elif hasattr(bias, "_window_size"):
+        left, right = bias._window_size - 1, 0
+    else:
+        return None
+    # xFormers' kernels disagree on a negative left side. A negative right side is no limit.
+    if left < 0:
+        raise ad.InvalidInputError(
+            f"`attn_bias` is local and shows a query {left} earlier keys; expected at least 0."
+        )
+    return left, sys.maxsize if right < 0 else right
 
 
 def reversed_band(q: Tensor, keys: int, ends: Tensor | None, left: int, right: int) -> Tensor:

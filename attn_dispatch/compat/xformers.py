@@ -59,7 +59,8 @@ def memory_efficient_attention_partial(
 ) -> tuple[Tensor, Tensor]:
     """The same attention over a part of the keys, for `merge_attentions`.
 
-    Returns the output, by default in fp32 or wider, and the LSE: `[B,H,M]` or `[B,G,H,M]`.
+    Returns the output, by default in fp32 or wider, and the LSE: `[B,H,M]` or `[B,G,H,M]`. As in
+    xFormers, neither carries a gradient.
     """
     dtype = _output_dtype(output_dtype, torch.promote_types(query.dtype, torch.float32))
     op = op[0] if isinstance(op, tuple) else op

@@ -106,6 +106,16 @@ def test_local_windows(reach, queries):
     check(tensors, causal.from_seqlens_local(queries, PADDING, LENGTHS, reach[0] + 1).to(CPU))
 
 
+@pytest.mark.parametrize("queries", [[1, 1, 1], [2, 4, 1]])
+def test_a_negative_window_is_no_limit_on_the_right_and_refused_on_the_left(queries):
+    tensors = inputs("BMHK", sum(queries))
+    local = PADDED[0].from_seqlens(queries, PADDING, LENGTHS, device=CPU).make_local_attention
+    out = memory_efficient_attention_forward(*tensors, local(3, -1))
+    assert_close(out, materialized(*tensors, local(3, PADDING)))
+    with pytest.raises(ad.InvalidInputError, match="-1 earlier keys"):
+        memory_efficient_attention_forward(*tensors, local(-1, 0))
+
+
 @pytest.mark.parametrize("window", [2**32 + 3, sys.maxsize])
 def test_a_huge_local_window_sees_everything(window):
     tensors, whole = (
