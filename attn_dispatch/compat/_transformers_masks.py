@@ -67,6 +67,8 @@ def lazy_mask(request: Request) -> LazyMask:
         # It is a static cache's own counter, which the first layer advances.
         request = {**request, "q_offset": offset.clone()}
     pattern = pattern_of(request)
+    # FSDP rebuilds each dataclass among a layer's inputs, which for a configuration takes 2 ms.
+    request = {**request, "config": None}
     return LazyMask(request, pattern, _blocks_of(request) if pattern is None else [])
 
 
@@ -134,7 +136,7 @@ def _causal(request: Request, window: int | None) -> Pattern | None:
         return Pattern(True, window, None, ends)
     if ends is not None:
         padding = padding & (torch.arange(keys, device=device) < end)
-    starts = padding.max(-1).indices
+    starts = _first(padding)
     bias = _bias_for_gaps(padding, end - starts, request)
     return Pattern(True, window, starts, ends, bias)
 
@@ -146,9 +148,14 @@ def _padding(request: Request) -> Tensor | None:
     return None if real is None else real[: request["batch_size"], offset : offset + keys].bool()
 
 
+def _first(seen: Tensor) -> Tensor:
+    # On a GPU, some releases of Inductor get the place of a boolean maximum wrong.
+    return seen.int().argmax(-1)
+
+
 def _span(seen: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's first True, and the place after its last."""
-    return seen.max(-1).indices, seen.shape[-1] - seen.flip(-1).max(-1).indices
+    return _first(seen), seen.shape[-1] - _first(seen.flip(-1))
 
 
 def _same_keys_for_all(seen: Tensor, request: Request) -> Pattern:

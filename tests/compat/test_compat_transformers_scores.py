@@ -1,5 +1,6 @@
 """Models with a soft cap, sinks, a sliding window or narrow values, against eager attention."""
 
+import dataclasses
 import itertools
 import logging
 from functools import wraps
@@ -7,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -222,6 +224,36 @@ def test_a_capped_decoder_under_a_prefix_that_looks_both_ways(split_k):
     inputs["token_type_ids"] = (torch.arange(LONG) > 25).long().expand(2, -1)
     agree(models, generation(inputs))
     assert queries_seen(split_k).count(1) == 4 * LAYERS
+
+
+@pytest.mark.parametrize("kind", ["causal", "bidirectional"])
+def test_no_place_is_taken_from_a_boolean_maximum(kind):
+    """Some releases of Inductor get it wrong on a GPU, and keys would be dropped."""
+    function = getattr(transformers.masking_utils, f"{kind}_mask_function")
+    request = {"batch_size": 2, "q_length": 1, "kv_length": 9, "q_offset": 8}
+
+    def starts(padding):
+        asked = request | {"mask_function": function, "attention_mask": padding}
+        return _transformers_masks.pattern_of(asked).starts
+
+    padding = batch(9)["attention_mask"].bool()
+    traced = make_fx(starts, tracing_mode="fake")(padding)
+    assert traced(padding).tolist() == [0, 3]
+    maxima = [node for node in traced.graph.nodes if "max" in str(node.target)]
+    assert all(node.args[0].meta["val"].dtype != torch.bool for node in maxima)
+
+
+def test_a_description_holds_no_configuration_for_fsdp_to_rebuild_in_each_layer():
+    config = tiny_config("gemma2", attn_implementation="attn_dispatch")
+    mask = transformers.masking_utils.create_causal_mask(config, torch.zeros(2, 5, 1), None, None)
+    assert not any(map(dataclasses.is_dataclass, tree_leaves(vars(mask))))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("family", BEYOND_SDPA)
+def test_beam_search_past_the_window(family, cache):
+    options = {"num_beams": 2, "cache_implementation": cache, "disable_compile": True}
+    agree(pair(family), generation(batch(5), 4, **options))
 
 
 class LargestTensor(TorchDispatchMode):
