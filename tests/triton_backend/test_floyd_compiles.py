@@ -86,9 +86,10 @@ def test_hopper_gets_its_matrix_instructions_and_vector_loads(head_size):
 
 @pytest.mark.parametrize("sizes", [(17, 24, 32), (33, 48, 64), (65, 80, 200), (129, 160, 192)])
 def test_graph_sizes_share_compilations(sizes):
+    """The lengths are slices of one tensor, so their alignment changes too."""
     compilations = set()
-    for size in sizes:
+    for size, lengths in zip(sizes, (torch.tensor(sizes) - 1).split(1), strict=True):
         tensors, mask = model_call(size)
-        kernels = aot.compile_call("sm_90", "floyd", *tensors, mask=mask, lengths=[size - 1])
+        kernels = aot.compile_call("sm_90", "floyd", *tensors, mask=mask, lengths=lengths)
         compilations.add(frozenset(kernel.hash for kernel in kernels))
     assert len(compilations) == 1

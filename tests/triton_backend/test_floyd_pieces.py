@@ -57,6 +57,13 @@ def test_no_piece_outgrows_the_grid():
     assert [len(part.b) for part in parts] == [35_000, 35_000]
 
 
+def test_more_heads_than_the_grid_takes_leave_the_lse_contiguous():
+    parts = pieces.pieces(meta_problem(2, 70_000, 2, 2, 2), "i", 2, 9)
+    lse = torch.empty(2, 70_000, 2, 2, device="meta")
+    assert [len(part.h) for part in parts] == [35_000] * 4
+    assert all(part.cut(lse, "bhi").is_contiguous() for part in parts)
+
+
 def test_64_bit_offsets_conform(monkeypatch):
     """Only a slab or a head of 2**31 elements gets them."""
     for module in ("plan", "bias"):

@@ -23,7 +23,13 @@ def learned_row(make, i, k, j):
     return {"bias": make.randn(i, 1, j), "softcap": 8.0, "lengths": make.ints([j - 9])}
 
 
+def expanded_row(make, i, k, j):
+    """It is read as a row, but its gradient has a term for each score."""
+    return {"bias": make.randn(i, 1, j).expand(i, k, j)}
+
+
 CALLS = [
+    (SMALL, 64, "bfloat16", 1, expanded_row),
     (TALL, 64, "float16", 4, learned_row),
     (TALL, 128, "bfloat16", 1, padding),
     (LARGE, 128, "float16", 4, None),

@@ -83,8 +83,10 @@ def pieces(problem: Problem, axis: str, bytes_per_score: int, budget_in_inputs: 
         scores = max(budget_in_inputs * largest, SMALLEST_BUDGET) // bytes_per_score
         padded_nj = row_length(nj)
         whole_heads = scores // (ni * nk * padded_nj)
+        # A piece of the LSE must be contiguous, so only a single batch entry is cut by head.
+        whole_entries = whole_heads // heads if heads <= LONGEST_GRID_AXIS else 0
         spans = (
-            _spans(batch, min(whole_heads // heads, LONGEST_GRID_AXIS)),
+            _spans(batch, min(whole_entries, LONGEST_GRID_AXIS)),
             _spans(heads, min(whole_heads, LONGEST_GRID_AXIS)),
             _spans(ni, scores // (nk * padded_nj), RUN) if axis == "i" else [range(ni)],
             _spans(nj, scores // (ni * nk), RUN) if axis == "j" else [range(nj)],

@@ -42,7 +42,7 @@ def input_tensors(args: FloydArgs) -> tuple[Tensor | None, ...]:
 
 
 def aligned_args(args: FloydArgs) -> FloydArgs:
-    lengths = None if args.lengths is None else args.lengths.contiguous()
+    lengths = None if args.lengths is None else aligned(args.lengths)
     return FloydArgs._make((*map(aligned, args[:5]), *args[5:]))._replace(lengths=lengths)
 
 
