@@ -1,7 +1,8 @@
 """Translates a floyd call into the library's C structure, and makes it."""
 
 import functools
-from collections.abc import Mapping
+import operator
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -11,10 +12,14 @@ from attn_dispatch_sm90 import abi, calls, library, torch_private
 from attn_dispatch_sm90.limits import MAX_NODE_STRIDE
 
 _VALUES = FloydArgs._fields[:5]
+# A forward has the first six.
+_TENSORS = (*_VALUES, "out", "grad_out", *(f"grad_{name}" for name in _VALUES))
+_ADDRESS_WORDS = tuple(getattr(abi.AttnFloydCall, name).offset // 8 for name in _TENSORS)
+_in_order = operator.itemgetter(*_VALUES)
 
 
 def forward(problem: Problem, args: FloydArgs, result: Result) -> None:
-    _run(problem, abi.FORWARD, args, result, {}, None)
+    _run(problem, abi.FORWARD, args, result, (*args[:5], result.out), None)
 
 
 def backward(
@@ -24,8 +29,7 @@ def backward(
     upstream: Upstream,
     grads: Mapping[str, Tensor],
 ) -> None:
-    tensors = {f"grad_{name}": grad for name, grad in grads.items()}
-    tensors["grad_out"] = upstream.out
+    tensors = (*args[:5], result.out, upstream.out, *_in_order(grads))
     _run(problem, abi.BACKWARD, args, result, tensors, upstream.lse)
 
 
@@ -34,20 +38,11 @@ def _run(
     direction: int,
     args: FloydArgs,
     result: Result,
-    gradients: Mapping[str, Tensor],
+    tensors: Sequence[Tensor],
     grad_lse: Tensor | None,
 ) -> None:
-    key = ("sm90", direction)
-    template = problem.memo.get(key) or problem.memo.setdefault(key, describe(problem, direction))
-    call = abi.AttnFloydCall.from_buffer_copy(template)
-
-    # Temporaries must outlast the launch, or the allocator would hand them out again.
-    alive = []
-    tensors = {name: getattr(args, name) for name in _VALUES} | {"out": result.out, **gradients}
-    for name, tensor in tensors.items():
-        tensor, strides = addressable(tensor)
-        alive.append(tensor)
-        setattr(call, name, (tensor.data_ptr(), strides))
+    # Copies must outlast the launch, or the allocator would hand them out again.
+    call, _alive = pointing_at(problem, direction, tensors)
     if args.mask is not None:
         mask, strides = score_term(args.mask, torch.bool)
         call.mask = (mask.data_ptr(), strides)
@@ -72,27 +67,41 @@ def _run(
         raise RuntimeError(f"The sm90 floyd kernel could not start: {error.decode()}")
 
 
-def describe(problem: Problem, direction: int) -> abi.AttnFloydCall:
-    """The fields that all calls of a problem share."""
-    dtype = calls.DTYPES[problem.dtype]
-    return abi.AttnFloydCall(direction, dtype, problem.head_size, *problem.args.score_shape)
+def pointing_at(
+    problem: Problem, direction: int, tensors: Sequence[Tensor]
+) -> tuple[abi.AttnFloydCall, Sequence[Tensor]]:
+    """A call with its sizes and tensors filled in, and those tensors, some of which may be copies.
+
+    A small graph's step waits for the host, so strides that were seen before are not filled again.
+    """
+    key = ("sm90", direction, *map(Tensor.stride, tensors))
+    template, addresses = problem.memo.get(key), [*map(Tensor.data_ptr, tensors)]
+    if template is None or functools.reduce(operator.or_, addresses) % calls.ALIGNMENT_BYTES:
+        dtype, sizes = calls.DTYPES[problem.dtype], problem.args.score_shape
+        call = abi.AttnFloydCall(direction, dtype, problem.head_size, *sizes)
+        usable, strides = zip(*map(addressable, tensors), strict=True)
+        for name, tensor, own in zip(_TENSORS, usable, strides, strict=False):
+            setattr(call, name, (tensor.data_ptr(), own))
+        if all(map(operator.is_, usable, tensors)):
+            problem.memo[key] = bytes(call)
+        return call, usable
+    call = abi.AttnFloydCall.from_buffer_copy(template)
+    words = memoryview(call).cast("B").cast("Q")
+    for word, address in zip(_ADDRESS_WORDS, addresses, strict=False):
+        words[word] = address
+    return call, tensors
 
 
 def addressable(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     """`tensor`, copied if the kernel cannot address it, and its strides but the last."""
-    strides = _row_strides(tensor.shape, tensor.stride())
-    if strides and tensor.data_ptr() % calls.ALIGNMENT_BYTES == 0:
-        return tensor, strides
+    batch, head, first, second, channel = calls.strides_of(tensor)
+    misaligned = tensor.data_ptr() % calls.ALIGNMENT_BYTES or (
+        (batch | head | first | second) % calls.ALIGNMENT_ELEMENTS
+    )
+    if channel == 1 and not misaligned and max(first, second) <= MAX_NODE_STRIDE:
+        return tensor, (batch, head, first, second)
     distinct = unexpanded(tensor, 4)
     return addressable(distinct.clone(memory_format=torch.contiguous_format).expand(tensor.shape))
-
-
-@functools.lru_cache(maxsize=256)
-def _row_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...] | None:
-    batch, head, first, second, channel = calls.broadcasting(shape, strides)
-    if channel != 1 or (batch | head | first | second) % calls.ALIGNMENT_ELEMENTS:
-        return None
-    return (batch, head, first, second) if max(first, second) <= MAX_NODE_STRIDE else None
 
 
 def score_term(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, tuple[int, ...]]:

@@ -252,8 +252,8 @@ def test_call_reproduces_floydnet_on_a_padded_batch_of_slices(device, dtype, wit
         call = ("floyd", q, k_ij, v_ij, k_jk, v_jk)
         options = {"mask": ~mask, "scale": (2 * size) ** -0.5}
         choice = ad.explain(*call, **options)
-        best = "triton" if device == "cuda" else "reference"
-        assert (choice.backend, choice.backward_backend) == (best, best)
+        best = {"triton", "sm90"} if device == "cuda" else {"reference"}
+        assert {choice.backend, choice.backward_backend} <= best
         return ad.call(*call, **options)
 
     def results(function, projection):

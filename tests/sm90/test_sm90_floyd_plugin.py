@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch_sm90 import floyd, limits
+from attn_dispatch_sm90 import abi, floyd, limits
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -29,13 +29,16 @@ def test_floydnets_calls_are_taken():
     assert (chosen.backend, chosen.backward_backend) == ("sm90", "sm90")
 
 
+def test_a_learned_bias_goes_back_through_triton():
+    assert choice(bias=meta(40).requires_grad_()).backward_backend == "triton"
+
+
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
         ({"nodes": (65, 4, 4)}, "at most 64 nodes"),
         ({"nodes": (4, 65, 4)}, "at most 64 nodes"),
         ({"nodes": (4, 4, 65)}, "at most 64 nodes"),
-        ({"bias": meta(40).requires_grad_()}, "no gradient for `bias`"),
         ({"head_size": 20}, "head sizes 8 to 256 in steps of 8, not 20"),
         ({"scale": -1e20}, "`scale`"),
         ({"softcap": 1e-20}, "`softcap`"),
@@ -88,6 +91,18 @@ def test_other_views_are_copied_but_not_expanded(view):
     copy, strides = floyd.addressable(tensor)
     assert torch.equal(copy, tensor)
     assert (copy.data_ptr() % 16, strides) == (0, (0, 48, 24, 8))
+
+
+def test_a_repeated_call_follows_new_addresses_alignments_and_strides():
+    problem = choice((2, 2, 2), batch=1, head_size=8).problem
+    flat = torch.zeros(12, 144, dtype=torch.bfloat16)
+    layouts = [lambda row, at=at: row[at : at + 128].view(1, 4, 2, 2, 8) for at in (0, 8, 1, 16)]
+    for layout in (*layouts, lambda row: row[:128].view(1, 4, 2, 2, 8).transpose(2, 3), *layouts):
+        call, used = floyd.pointing_at(problem, abi.BACKWARD, [*map(layout, flat)])
+        fields = [name for name, kind in call._fields_ if kind is abi.AttnPairTensor]
+        for name, tensor in zip(fields, used, strict=True):
+            assert getattr(call, name).data == tensor.data_ptr() and tensor.data_ptr() % 16 == 0
+            assert getattr(call, name).strides[1:] == list(tensor.stride()[1:4])
 
 
 def test_nodes_too_far_apart_are_copied():
