@@ -86,6 +86,8 @@ def _floyd_replayed() -> Iterator[Bar]:
         yield Bar("floyd", "n53-lengths-replayed", mode, AUTO, "time", 0.7, baseline="n53-replayed")
     for sizes in itertools.product(wl.SWEEP_NODES, wl.SWEEP_HEAD_SIZES):
         yield sweep_bar(wl.sweep_workload(*sizes))
+    for nodes, head_size in itertools.product(*wl.FP16_SWEEP):
+        yield sweep_bar(wl.sweep_workload(nodes, head_size, "fp16"))
 
 
 def sweep_bar(workload: wl.Workload) -> Bar:

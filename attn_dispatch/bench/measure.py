@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -193,6 +194,10 @@ def blank_row(job: Job, mode: str) -> Row:
 def _without_figure(job: Job, mode: str, error: Exception) -> Row:
     status = _status(error)
     text = f"{type(error).__name__}: {error}" if status == "failed" else str(error)
+    if isinstance(error, attn_dispatch.NoBackendError):
+        # The other backends say only that they were not asked for.
+        own = re.findall(rf"^ +\w+ {re.escape(job.contender)}\b.*?: declined: (.*)", text, re.M)
+        text = "; ".join(dict.fromkeys(own)) or text
     reason = " ".join(text.split())[:LONGEST_REASON]
     return replace(blank_row(job, mode), status=status, reason=reason)
 

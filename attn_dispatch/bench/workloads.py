@@ -102,6 +102,8 @@ SWEEP = "floyd_sweep"
 """The op that the rows of `benchmarks/floyd_sweep.py` are filed under."""
 SWEEP_NODES = (16, 24, 33, 48, 64, 80, 128, 200)
 SWEEP_HEAD_SIZES = (32, 64, 128)
+FP16_SWEEP = (16, 72, 200), (16, 128)
+"""Nodes and head sizes: the ends of the range, and where tiles hold the most padding."""
 # About the pairs of nodes in FloydNet's own batches.
 _SWEEP_PAIRS = 2**16
 

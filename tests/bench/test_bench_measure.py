@@ -146,7 +146,7 @@ def test_a_contender_without_a_figure_gives_its_reason(monkeypatch):
     [refused] = measure(job(BLOCKS, "sm90"), "forward", 0.001)
     assert missing.status == "missing" and "floydnet" in missing.reason
     assert (declined.status, declined.reason) == ("declined", "it has no backward")
-    assert refused.status == "declined" and "sm90" in refused.reason
+    assert refused.status == "declined" and refused.reason.startswith("runs on nvidia cuda sm_90")
 
 
 def test_the_smooth_video_has_the_real_block_sizes_and_neighbours_that_agree():

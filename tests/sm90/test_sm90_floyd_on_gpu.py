@@ -8,7 +8,7 @@ import torch
 from hopper import DTYPES, ON_HOPPER, assert_conforms
 
 import attn_dispatch as ad
-from attn_dispatch.testing import Maker
+from attn_dispatch.testing import Cell, Maker, run_cell
 from attn_dispatch.testing.cases import floyd
 
 pytestmark = ON_HOPPER
@@ -82,6 +82,12 @@ def test_a_backward_over_some_pivots_takes_the_merged_result(dtype):
     torch.testing.assert_close(first[0] + second[0], whole[0], rtol=0, atol=rounding)
     for n, axis in enumerate(axes.values(), 1):
         torch.testing.assert_close(torch.cat([first[n], second[n]], axis), whole[n])
+
+
+@pytest.mark.xfail(reason="the dropout scale and the weights' gradients are rounded too often")
+def test_graphs_of_one_node_with_dropout_and_large_keys():
+    outcome = run_cell(Cell("floyd", "random_498", "sm90", "cuda", "bfloat16", "backward"))
+    assert outcome.status == "passed", outcome.reason
 
 
 def test_lengths_out_of_range_are_clamped():
