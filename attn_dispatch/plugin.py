@@ -1,6 +1,7 @@
 """The plugin API: everything that a backend, a device type or a new op needs."""
 
 from attn_dispatch import dropout, schedules
+from attn_dispatch._contract.approximation import ErrorBounds, Quantization
 from attn_dispatch._contract.device import Device, DeviceProbe
 from attn_dispatch._contract.errors import BackendUnavailable, InvalidInputError
 from attn_dispatch._contract.files import replacing
@@ -10,6 +11,7 @@ from attn_dispatch._contract.kernel import (
     Direction,
     Kernel,
     Problem,
+    Rank,
     Result,
     Target,
     Upstream,
@@ -36,11 +38,14 @@ __all__ = [
     "Device",
     "DeviceProbe",
     "Direction",
+    "ErrorBounds",
     "FloydArgs",
     "InvalidInputError",
     "Kernel",
     "OpSpec",
     "Problem",
+    "Quantization",
+    "Rank",
     "Result",
     "SlidingChunk2dArgs",
     "SlidingTileArgs",

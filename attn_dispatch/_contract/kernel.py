@@ -3,6 +3,7 @@
 import collections
 import functools
 import importlib
+import operator
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from attn_dispatch._contract.approximation import QUANTIZABLE_OPS, ErrorRule, Quantization
 from attn_dispatch._contract.device import Device
 
 API_VERSION = 1
@@ -58,6 +60,8 @@ class Problem:
     gradients: frozenset[str] = frozenset()
     """The arguments whose gradients are wanted; empty for inference."""
     deterministic: bool = False
+    permissions: frozenset[str] = frozenset()
+    """Those that the caller gave. They count, and `args` holds them, only without `gradients`."""
     memo: dict[Any, Any] = field(default_factory=dict, repr=False)
     """For kernels to keep launch configurations in. Never keep tensors here."""
 
@@ -102,6 +106,19 @@ class Target:
         return " ".join(words) or "any device"
 
 
+class Rank(int):
+    """A low rank with its reason, which `explain` prints: "eligible, but slower here: ..."."""
+
+    reason: str
+
+    def __new__(cls, rank: int, reason: str = "") -> "Rank":
+        if not isinstance(reason, str):
+            raise TypeError(f"reason is {reason!r}; expected a string")
+        self = super().__new__(cls, operator.index(rank))
+        self.reason = reason
+        return self
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Kernel:
     """One direction of one op, with its limits as data.
@@ -115,7 +132,8 @@ class Kernel:
     direction: Direction
     run: Callable[..., None]
     rank: int | Callable[[Problem], int]
-    """The highest eligible rank wins: `reference` has 0 and `triton` about 100."""
+    """The highest eligible rank wins: `reference` has 0 and `triton` about 100. A `Rank` also says
+    why it is low."""
     targets: Sequence[Target]
     dtypes: Collection[torch.dtype]
     head_sizes: Container[int] | None = None
@@ -135,6 +153,11 @@ class Kernel:
     capturable: bool | None = None
     """Whether it can be replayed from a CUDA graph: it reads no device data on the host. Unless
     this is True, compiled code keeps it out of graphs. If it is False, a capture by hand raises."""
+    permission: str | None = None
+    """One of the op's permissions, such as "allow_8bit". The forward then runs only in calls that
+    give it and want no gradients."""
+    error_rule: ErrorRule | None = None
+    """By how much more than an exact kernel it may err. It needs a `permission`."""
 
     def __post_init__(self) -> None:
         for name, word in (("op", self.op), ("name", self.name)):
@@ -156,6 +179,26 @@ class Kernel:
             raise TypeError(f"options is {self.options!r}; expected a set of names")
         if isinstance(self.targets, Target) or not all(isinstance(t, Target) for t in self.targets):
             raise TypeError(f"targets is {self.targets!r}; expected a list of Target records")
+        self._check_approximation()
+
+    def _check_approximation(self) -> None:
+        permission, rule = self.permission, self.error_rule
+        if not isinstance(permission, str | None):
+            raise TypeError(f"permission is {permission!r}; expected a name, such as 'allow_8bit'")
+        if isinstance(rule, type) or not (isinstance(rule, Quantization | None) or callable(rule)):
+            raise TypeError(f"error_rule is {rule!r}; expected a Quantization record or a function")
+        if rule is not None and permission is None:
+            raise ValueError("error_rule came without a permission; only a caller can allow errors")
+        if permission is not None and (self.direction == "backward" or self.private_lse):
+            raise ValueError(
+                f"permission is {permission!r} on a backward or with private_lse; a permission "
+                "reaches only a forward without gradients"
+            )
+        if isinstance(rule, Quantization) and self.op not in QUANTIZABLE_OPS:
+            raise ValueError(
+                f"error_rule is a Quantization, which describes {' and '.join(QUANTIZABLE_OPS)}; "
+                f"for {self.op}, expected a function that gives ErrorBounds"
+            )
 
 
 class KernelId(NamedTuple):

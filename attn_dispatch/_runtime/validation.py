@@ -121,6 +121,7 @@ def describe_call(call: Call, deterministic: bool = False, device: Device | None
     try:
         with torch.inference_mode(False):  # The problem's tensors outlive the caller's mode.
             args = _normalized(spec, named)
+        permissions = frozenset(name for name in spec.permissions if getattr(args, name))
         if call.gradients:
             args = args._replace(**dict.fromkeys(spec.permissions, False))
         options = _options_in_use(spec, named, args)
@@ -136,4 +137,5 @@ def describe_call(call: Call, deterministic: bool = False, device: Device | None
         options=options,
         gradients=frozenset(call.gradients),
         deterministic=deterministic,
+        permissions=permissions,
     )

@@ -42,7 +42,11 @@ class Plugin:
 
 
 def load(
-    name: str, origin: str, fetch: Callable[[], object], owners: Mapping[tuple[str, str], str]
+    name: str,
+    origin: str,
+    fetch: Callable[[], object],
+    owners: Mapping[tuple[str, str], str],
+    known_ops: Mapping[str, OpSpec[Any]],
 ) -> Plugin:
     """`owners` says who has each name that is already taken."""
     try:
@@ -55,6 +59,7 @@ def load(
             _contributions(hooks.attn_dispatch_ops, OpSpec),
         )
         _vet(plugin, dict(owners))
+        _vet_permissions(plugin, {**known_ops, **{spec.name: spec for spec in plugin.ops}})
     except BackendUnavailable as failure:
         return Plugin(name, origin, failure=failure)
     except BaseException as error:
@@ -127,6 +132,16 @@ def _vet_backend(backend: Backend) -> None:
         str(target)
         for device in KNOWN_DEVICES.values():
             target.matches(device)
+
+
+def _vet_permissions(plugin: Plugin, ops: Mapping[str, OpSpec[Any]]) -> None:
+    for kernel in (kernel for backend in plugin.backends for kernel in backend.kernels):
+        spec = ops.get(kernel.op)
+        if spec and kernel.permission is not None and kernel.permission not in spec.permissions:
+            raise BackendUnavailable(
+                f"a kernel of {spec.name} needs the unknown permission {kernel.permission!r}; "
+                f"the op has {', '.join(spec.permissions) or 'none'}"
+            )
 
 
 def _vet_op(spec: OpSpec[Any]) -> None:

@@ -88,7 +88,7 @@ def _add(name: str, origin: str, fetch: Callable[[], object]) -> None:
     owners = {("op", op): DISTRIBUTION for op in _BUILT_IN_OPS}
     for other in plugins():
         owners |= dict.fromkeys(other.claims(), f"the plugin {other.name!r} ({other.origin})")
-    plugin = load(name.lower(), origin, fetch, owners)
+    plugin = load(name.lower(), origin, fetch, owners, ops())
     _update(plugins=(*plugins(), plugin))
 
 

@@ -16,7 +16,7 @@ from attn_dispatch._contract.errors import (
     describe,
     is_fault,
 )
-from attn_dispatch._contract.kernel import Backend, Direction, Kernel, KernelId, Problem
+from attn_dispatch._contract.kernel import Backend, Direction, Kernel, KernelId, Problem, Rank
 from attn_dispatch._select import registry
 from attn_dispatch._select.override import Conditions, parse
 
@@ -27,7 +27,7 @@ UNPAIRED = "does not share the forward's LSE: one of them rounds its scores"
 class Verdict:
     """One kernel's answer to a problem. It is eligible when there are no reasons.
 
-    `backend`, `direction` and `reasons` are public; the rest serves the selector.
+    `backend`, `direction`, `reasons` and `caveat` are public; the rest serves the selector.
     """
 
     backend: str
@@ -40,6 +40,8 @@ class Verdict:
     broken: bool = False
     """It could have served, but its plugin or software does not work."""
     identity: KernelId | None = None
+    caveat: str = ""
+    """Why an eligible kernel ranks low here."""
 
     @property
     def label(self) -> str:
@@ -75,7 +77,9 @@ class Choice:
     def outcome(self, verdict: Verdict) -> str:
         if verdict is self.forward or verdict is self.backward:
             return "chosen"
-        return "declined: " + "; ".join(verdict.reasons) if verdict.reasons else "eligible"
+        if verdict.reasons:
+            return "declined: " + "; ".join(verdict.reasons)
+        return f"eligible, but {verdict.caveat}" if verdict.caveat else "eligible"
 
     @property
     def summary(self) -> str:
@@ -83,7 +87,7 @@ class Choice:
         facts = [
             str(problem.dtype),
             f"shape {list(problem.args[0].shape)}",
-            *sorted(problem.options),
+            *sorted(problem.options | problem.permissions),
         ]
         remark = f"; {self.remark}" if self.remark else ""
         return f"{problem.op} on {problem.device}: {', '.join(facts)}{remark}"
@@ -120,7 +124,19 @@ def _in_words(sizes: Container[int]) -> str:
     return f"{sizes[0]} to {sizes[-1]}" + (f" in steps of {sizes.step}" if sizes.step != 1 else "")
 
 
+def _permission_reasons(permission: str, problem: Problem) -> Iterator[str]:
+    # Registration sees this too, unless the op came later than the kernel.
+    if permission not in registry.op_spec(problem.op).permissions:
+        raise ValueError(f"{problem.op} has no permission {permission!r}")
+    if permission not in problem.permissions:
+        yield f"needs `{permission}=True`"
+    if problem.gradients:
+        yield f"gradients are wanted, and `{permission}` holds only without them"
+
+
 def _limit_reasons(kernel: Kernel, problem: Problem) -> Iterator[str]:
+    if kernel.permission is not None:
+        yield from _permission_reasons(kernel.permission, problem)
     if problem.dtype not in kernel.dtypes:
         yield f"takes {', '.join(sorted(map(str, kernel.dtypes)))}, not {problem.dtype}"
     sizes = kernel.head_sizes
@@ -175,7 +191,8 @@ def _judge(
         if reasons:
             return replace(verdict, reasons=reasons)
         rank = kernel.rank(problem) if callable(kernel.rank) else kernel.rank
-        return replace(verdict, rank=operator.index(rank))
+        caveat = rank.reason if isinstance(rank, Rank) else ""
+        return replace(verdict, rank=operator.index(rank), caveat=caveat)
     except BaseException as error:
         if not is_fault(error):
             raise

@@ -5,7 +5,7 @@ Run it with `attn-dispatch check` or `pytest --pyargs attn_dispatch.testing`.
 
 from attn_dispatch._contract.case import Case, Maker
 from attn_dispatch.testing._matrix import Cell, Outcome, cells, run_cell, run_cells
-from attn_dispatch.testing._sandbox import plugged_in, pretend_device
+from attn_dispatch.testing._sandbox import forced_kernel, plugged_in, pretend_device
 from attn_dispatch.testing._verify import dense
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "Outcome",
     "cells",
     "dense",
+    "forced_kernel",
     "plugged_in",
     "pretend_device",
     "run_cell",

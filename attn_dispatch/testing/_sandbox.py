@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from attn_dispatch._contract import checks
 from attn_dispatch._contract.device import Device
 from attn_dispatch._runtime import plan
 from attn_dispatch._select import registry
@@ -39,6 +40,27 @@ def pretend_device(device: Device) -> Iterator[None]:
             yield
     finally:
         registry.changed()
+
+
+@contextlib.contextmanager
+def forced_kernel(backend: str, name: str) -> Iterator[None]:
+    """Within the block, in every thread, the backend's kernels of this `name` have no rival.
+
+    Their limits and permissions still bind: a call that they decline raises `NoBackendError`.
+    """
+    backends = registry.backends()
+    own = backends[checks.one_of("backend", backend, tuple(backends))].kernels_by_id
+    checks.one_of("name", name, sorted({kernel.name for kernel in own.values()}))
+    forced = {identity for identity, kernel in own.items() if kernel.name == name}
+    served = {(identity.op, identity.direction) for identity in forced}
+    rivals = [
+        identity
+        for record in backends.values()
+        for identity in record.kernels_by_id
+        if (identity.op, identity.direction) in served and identity not in forced
+    ]
+    with registry.withholding(rivals):
+        yield
 
 
 @contextlib.contextmanager
