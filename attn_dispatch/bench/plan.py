@@ -11,7 +11,7 @@ import torch
 from attn_dispatch._contract.checks import suggestion
 from attn_dispatch._select import registry
 from attn_dispatch.bench.peers import PEERS
-from attn_dispatch.bench.results import AUTO
+from attn_dispatch.bench.results import AUTO, RENAMED_PEERS
 from attn_dispatch.bench.shapes import DTYPES, Shape
 from attn_dispatch.bench.workloads import DENSE, HOST, HOST_GRAD, NO_OP, TRAIN, WORKLOADS, Workload
 from attn_dispatch.plugin import InvalidInputError
@@ -141,16 +141,18 @@ def _default_backends(op: str, device_type: str) -> list[str]:
 def make_jobs(workloads: Sequence[Workload], device: str, only: Sequence[str] = ()) -> list[Job]:
     """A job for each of our backends and each peer, or for the contenders in `only`."""
     backends = registry.backends()
-    _expect_among("backend", only, {AUTO, NO_OP, *backends, *(name for _, name in PEERS)})
+    peers = {name for _, name in (*PEERS, *RENAMED_PEERS)}
+    _expect_among("backend", only, {AUTO, NO_OP, *backends, *peers})
     jobs = []
     for workload in workloads:
+        asked = [RENAMED_PEERS.get((workload.op, name), name) for name in only]
         if workload.modes[0] in (HOST, HOST_GRAD):
             ours = []  # What is measured is the core, whichever kernel it picks.
         elif only:
-            ours = [name for name in dict.fromkeys(only) if name in backends]
+            ours = [name for name in dict.fromkeys(asked) if name in backends]
         else:
             ours = _default_backends(workload.op, device)
-        names = (*ours, *(name for name in (AUTO, *workload.peers) if name in only or not only))
+        names = (*ours, *(name for name in (AUTO, *workload.peers) if name in asked or not only))
         if workload.in_turns and names:
             jobs.append(Job(workload, names[0], device, tuple(ours), names[1:]))
             continue

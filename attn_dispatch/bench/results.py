@@ -15,6 +15,9 @@ FORMAT_VERSION = 1
 AUTO = "auto"
 """The contender that leaves the choice of backend to attn_dispatch."""
 
+RENAMED_PEERS = {("split_k", "cudnn"): "cudnn-sdpa"}
+"""Today's names, by op and former name. Stored files and `--backend` may use either."""
+
 Status = Literal["ok", "declined", "missing", "failed"]
 
 
@@ -101,6 +104,7 @@ def load(path: Path) -> Results:
     if version != FORMAT_VERSION:
         raise ValueError(f"{path} has format version {version}; expected {FORMAT_VERSION}")
     runs, rows = [Run(**run) for run in data["runs"]], [Row(**row) for row in data["rows"]]
+    rows = [replace(r, contender=RENAMED_PEERS.get((r.op, r.contender), r.contender)) for r in rows]
     return Results(data["device_type"], data["device"], runs, rows)
 
 

@@ -63,10 +63,11 @@ YARDSTICKS = (NO_OP, BARE_KERNEL, KERNEL_WITH_OUTPUTS, *DENSE)
 
 COMPILED_FLOYDNET = ("floydnet-compiled",)
 FLOYDNET = ("floydnet", *COMPILED_FLOYDNET)
-VSA = ("fastvideo-sm90", "fastvideo-triton", "flex")
-STA = ("fastvideo-sm90", "flex")
+BLOCK_LISTS = ("cudnn-sparse", "fa4")
+VSA = ("fastvideo-sm90", "fastvideo-triton", "flex", *BLOCK_LISTS, "cudnn-kpage")
+STA = ("fastvideo-sm90", "flex", *BLOCK_LISTS)
 FLEX_ORDERS = ("flex", "flex-chunked")
-DECODERS = ("xformers", "cudnn")
+DECODERS = ("xformers", "cudnn-sdpa")
 MASKED_SDPA = ("masked-sdpa",)
 
 _TSP200 = Workload("tsp200", Floyd(heads=6, n=200), (*FLOYDNET, NO_OP))
@@ -166,7 +167,11 @@ _SLIDING_CHUNK = (
         (*FLEX_ORDERS, NO_OP),
     ),
     _VIL,
-    Workload("large", SlidingChunk(batch=8, heads=12, grid=(128, 128), window=8), FLEX_ORDERS),
+    Workload(
+        "large",
+        SlidingChunk(batch=8, heads=12, grid=(128, 128), window=8),
+        (*FLEX_ORDERS, *BLOCK_LISTS),
+    ),
     _VIL.variant("biased", dtype="fp16", num_global=1, biases=True),
 )
 
@@ -174,10 +179,16 @@ _BATCH = SplitK(batch=64, heads=32, kv_heads=8, keys=8192, head_size=128)
 _PADDED_CACHE = (
     Workload("mqa", SplitK(heads=16, keys=4096, head_size=256), DECODERS, (REPLAY,)),
     Workload("long", replace(_BATCH, batch=1, keys=131072), DECODERS, (REPLAY,)),
-    Workload("batch", _BATCH, DECODERS, (REPLAY,)),
-    Workload("ragged", replace(_BATCH, ragged=True), ("xformers",), (REPLAY,)),
+    Workload("batch", _BATCH, (*DECODERS, "fa4"), (REPLAY,)),
+    Workload("ragged", replace(_BATCH, ragged=True), ("xformers", "fa4"), (REPLAY,)),
 )
-_CACHES = (*_PADDED_CACHE, *(w.variant("paged", page_size=16) for w in _PADDED_CACHE))
+_CACHES = (
+    *_PADDED_CACHE,
+    *(
+        w.variant("paged", ("fa4",) if "fa4" in w.peers else (), page_size=16)
+        for w in _PADDED_CACHE
+    ),
+)
 _LONG, _BATCHED = _PADDED_CACHE[1:3]
 _DECODING_OPTIONS = (
     *(w.variant("fp8", fp8=True) for w in _CACHES if not w.name.startswith("mqa")),

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from attn_dispatch.bench.peers.base import DeclinedError, Peer, Runner, compiled
-from attn_dispatch.ops import sliding_tile
+from attn_dispatch.bench.peers.blocks import listed, sorted_into_chunks, tile_blocks
 from attn_dispatch.plugin import BlockSparseArgs, SlidingChunk2dArgs, SlidingTileArgs
 
 FLEX_BLOCK = 128
@@ -24,21 +22,15 @@ def _attend(tensors: tuple[Any, ...], mask: BlockMask, **options: Any) -> Callab
     return partial(compiled(flex_attention), *tensors[:3], block_mask=mask, **options)
 
 
-def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """A boolean block matrix as each row's count and its chosen columns first."""
-    columns = blocks.to(torch.int8).argsort(dim=-1, descending=True, stable=True)
-    return blocks.sum(-1, dtype=torch.int32), columns.int()
-
-
 def _block_sparse(args: BlockSparseArgs) -> Runner:
     chosen, size = args.block_mask, args.block_size
     if args.kv_block_sizes is None:
-        mask = BlockMask.from_kv_blocks(*_listed(chosen), BLOCK_SIZE=size)
+        mask = BlockMask.from_kv_blocks(*listed(chosen), BLOCK_SIZE=size)
     else:
         valid = args.kv_block_sizes[0]
         mask = BlockMask.from_kv_blocks(
-            *_listed(chosen & (valid < size)),
-            *_listed(chosen & (valid == size)),
+            *listed(chosen & (valid < size)),
+            *listed(chosen & (valid == size)),
             BLOCK_SIZE=size,
             mask_mod=lambda batch, head, query, key: key % size < valid[key // size],
         )
@@ -48,18 +40,8 @@ def _block_sparse(args: BlockSparseArgs) -> Runner:
 
 
 def _sliding_tile(args: SlidingTileArgs) -> Runner:
-    per_tile, spare = divmod(math.prod(args.tile), FLEX_BLOCK)
-    if args.order != "tile" or spare or args.q.shape[2] % FLEX_BLOCK:
-        raise DeclinedError(f"it is run in tile order only, on whole blocks of {FLEX_BLOCK}")
-    # Each block is all seen or all hidden, so no mask_mod is needed, and the block matrix is the
-    # pattern of a problem that has one token for each block.
-    frames, rows, columns = args.tile_counts
-    firsts = args.q[:1, :, ::FLEX_BLOCK]
-    coarse = args._replace(
-        q=firsts, k=firsts, canvas=(frames, rows, columns * per_tile), tile=(1, 1, per_tile)
-    )
-    blocks = sliding_tile.visible(coarse, torch.arange(firsts.shape[2], device=firsts.device))
-    return Runner(_attend(args, BlockMask.from_kv_blocks(*_listed(blocks))))
+    chosen = tile_blocks(args, (FLEX_BLOCK,)).chosen
+    return Runner(_attend(args, BlockMask.from_kv_blocks(*listed(chosen))))
 
 
 def _chunk_mask(
@@ -88,13 +70,8 @@ def _chunks_in_raster_order(args: SlidingChunk2dArgs) -> Runner:
 
 def _chunks_in_chunk_order(args: SlidingChunk2dArgs) -> Runner:
     """Its best case: the tokens of each chunk are put together beforehand, free of charge."""
-    (height, width), window = args.grid, args.window
-    if height % window or width % window or args.num_global:
-        raise DeclinedError("chunk order needs whole chunks and no global tokens")
-    across, area = width // window, window * window
-    order = torch.arange(height * width, device=args.q.device).view(-1, window, across, window)
-    order = order.transpose(1, 2).flatten()
-    copies = tuple(t.detach()[:, :, order].requires_grad_(t.requires_grad) for t in args[:3])
+    copies, order = sorted_into_chunks(args)
+    across, area = args.grid[1] // args.window, args.window**2
     mask = _chunk_mask(args, lambda token: (token // area // across, token // area % across))
     return Runner(_attend(copies, mask), copies, order)
 

@@ -54,7 +54,7 @@ def _masked(visible: Callable[[Any, Tensor], Tensor], args: Any) -> Runner:
 
 
 PEERS = (
-    Peer("cudnn", "split_k", _cudnn),
+    Peer("cudnn-sdpa", "split_k", _cudnn),
     Peer(DENSE_CUDNN, "sliding_tile", partial(_unmasked, SDPBackend.CUDNN_ATTENTION)),
     Peer(DENSE_CPU, "sliding_tile", partial(_unmasked, SDPBackend.FLASH_ATTENTION), ("cpu",)),
     *(

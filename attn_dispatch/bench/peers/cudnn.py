@@ -1,0 +1,110 @@
+"""The block-sparse kernels of cuDNN's frontend. Their lists are built beforehand, and not timed."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.bench.peers.base import DeclinedError, Peer, Runner
+from attn_dispatch.bench.peers.blocks import Blocks, as_blocks, listed
+
+
+def _api() -> Any:
+    return importlib.import_module("cudnn.block_sparse_attention.api")
+
+
+def _pattern(blocks: Blocks) -> dict[str, Any]:
+    """The keywords that say which blocks are seen. Rows of one length take its faster kernels."""
+    counts, columns = listed(blocks.chosen.expand(*blocks.qkv[0].shape[:2], -1, -1))
+    longest = int(counts.max())
+    return {
+        "q2k_block_index": columns[..., :longest].contiguous(),
+        "q2k_block_nums": None if int(counts.min()) == longest else counts,
+        "block_sizes": blocks.valid_keys,
+        "sparse_block_size": blocks.size,
+    }
+
+
+def _out(function: Callable[..., Any], *tensors: Tensor, **keywords: Any) -> Tensor:
+    try:
+        out: Tensor = function(*tensors, **keywords)["o_tensor"]
+    except NotImplementedError as refusal:
+        raise DeclinedError(str(refusal)) from None
+    return out
+
+
+class _Trainable(torch.autograd.Function):
+    """The library has a function for each direction, and no autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, forward: Any, backward: Any, *qkv: Tensor) -> Tensor:
+        out: Tensor
+        out, lse = forward(*qkv)
+        ctx.backward = backward
+        ctx.save_for_backward(*qkv, out, lse)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = (t.detach() for t in ctx.saved_tensors)
+        return None, None, *ctx.backward(upstream[0].contiguous(), *tensors)
+
+
+def _sixteen_bits(args: Any) -> Runner:
+    api, blocks = _api(), as_blocks(args)
+    (q, k, _), pattern = blocks.qkv, _pattern(blocks)
+    on_hopper = torch.cuda.get_device_capability()[0] == 9
+    splits = {"kv_splits": "auto"} if on_hopper else {}
+    forward = partial(api.block_sparse_attention_forward, **pattern, **splits)
+    if not blocks.trains:
+        return blocks.runner(partial(_out, forward, *blocks.qkv))
+    if on_hopper and (q.dtype, q.shape[3]) != (torch.bfloat16, 128):
+        raise DeclinedError("its backward takes only bf16 and head size 128")
+    backward = partial(api.block_sparse_attention_backward, **pattern)
+    if on_hopper and blocks.size == 64:
+        lengths = {"seqlen_q": q.shape[2], "seqlen_k": k.shape[2]}
+        transposed = api.block_sparse_attention_backward_metadata(**pattern, **lengths)
+        backward = partial(backward, metadata=transposed)
+    return blocks.runner(partial(_Trainable.apply, forward, backward, *blocks.qkv))
+
+
+def _paged(args: Any) -> Runner:
+    """Its KPage kernel, which skips padding and lets neighbouring rows share their keys."""
+    api, blocks = _api(), as_blocks(args)
+    (q, k, _), pattern = blocks.qkv, _pattern(blocks)
+    layout = api.kpage_prepare_layout(**pattern, seqlen_q=q.shape[2], seqlen_k=k.shape[2])
+    forward = api.block_sparse_attention_forward
+    return blocks.runner(partial(_out, forward, *blocks.qkv, **pattern, kpage=layout))
+
+
+def _eight_bits(args: Any) -> Runner:
+    """Its function takes bf16 tensors, so every call quantises them."""
+    if not args.allow_8bit:
+        raise DeclinedError("it is run only on workloads that allow 8 bits")
+    api, blocks = _api(), as_blocks(args)
+    if (args.q.dtype, args.q.shape[3]) != (torch.bfloat16, 128):
+        raise DeclinedError("it takes only bf16 and head size 128")
+    forward = api.block_sparse_attention_fp8_forward
+    return blocks.runner(partial(_out, forward, *blocks.qkv, **_pattern(blocks)))
+
+
+_OPS = ("block_sparse", "sliding_tile")
+PEERS = (
+    *(Peer("cudnn-sparse", op, _sixteen_bits, compiles=True) for op in (*_OPS, "sliding_chunk_2d")),
+    *(
+        Peer("cudnn-fp8", op, _eight_bits, no_backward="it has no backward", compiles=True)
+        for op in _OPS
+    ),
+    Peer(
+        "cudnn-kpage",
+        "block_sparse",
+        _paged,
+        no_backward="it has no backward for blocks of 64",
+        compiles=True,
+    ),
+)

@@ -1,0 +1,62 @@
+"""The patterns that the peers with lists of blocks are given."""
+
+import json
+
+import pytest
+import torch
+
+from attn_dispatch.bench import plan, results
+from attn_dispatch.bench.peers import PEERS, blocks
+from attn_dispatch.bench.peers.base import DeclinedError
+from attn_dispatch.bench.shapes import BlockSparse, SlidingChunk, SlidingTile
+from attn_dispatch.testing import dense
+
+TILES = {"heads": 2, "head_size": 8, "canvas": (4, 8, 24), "windows": ((1, 1, 1), (3, 1, 3))}
+
+
+@pytest.mark.parametrize(
+    ("shape", "size"),
+    [
+        (BlockSparse(heads=2, head_size=8, blocks=5, top_k=2, min_keys=9), 64),
+        (SlidingTile(**TILES, tile=(2, 8, 8), text=128), 128),
+        (SlidingTile(**TILES, tile=(2, 8, 8), text=64, text_first=True), 64),
+        (SlidingTile(**TILES, tile=(1, 8, 8)), 64),
+        (SlidingChunk(head_size=8, grid=(24, 32), window=8), 64),
+    ],
+)
+def test_the_blocks_express_the_op(shape, size):
+    inputs = shape.inputs("cpu")
+    given = blocks.as_blocks(shape.spec.normalize(**inputs))
+    assert given.size == size
+    sizes = {} if given.valid_keys is None else {"kv_block_sizes": given.valid_keys}
+    qkv = (t.double() for t in given.qkv)
+    got, _ = dense("block_sparse", *qkv, given.chosen, block_size=size, **sizes)
+    expected, _ = dense(shape.spec.name, **inputs | {name: inputs[name].double() for name in "qkv"})
+    torch.testing.assert_close(
+        got, expected if given.order is None else expected[:, :, given.order]
+    )
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        BlockSparse(block_size=32),
+        SlidingTile(**TILES, tile=(2, 8, 8), text=77),
+        SlidingTile(**TILES, tile=(2, 8, 8), order="raster"),
+        SlidingChunk(window=7),
+    ],
+)
+def test_a_pattern_that_is_not_whole_blocks_is_declined(shape):
+    with pytest.raises(DeclinedError):
+        blocks.as_blocks(shape.spec.normalize(**shape.inputs("meta")))
+
+
+def test_the_decoding_peer_answers_to_its_former_name(tmp_path):
+    workloads = plan.choose_workloads("cuda", ["split_k"], ["long"])
+    assert [job.contender for job in plan.make_jobs(workloads, "cuda", ["cudnn"])] == ["cudnn-sdpa"]
+    assert all(name != "cudnn" for _, name in PEERS)
+
+    rows = [results.Row(op, "w", "forward", "cudnn") for op in ("split_k", "block_sparse")]
+    results.Results("cuda", "card", [], rows).save(path := tmp_path / "stored.json")
+    assert json.loads(path.read_text())["rows"][0]["contender"] == "cudnn"
+    assert [row.contender for row in results.load(path).rows] == ["cudnn-sdpa", "cudnn"]
