@@ -36,10 +36,10 @@ COLUMNS = [
 ]
 
 
-def activations():
-    """Each layer's q, k and v for a photo of a motorcycle, 741x500, enlarged by half."""
+def activations(patches=IMAGE["canvas"][1:]):
+    """Each layer's q, k and v for a photo of a motorcycle, 741x500, by default enlarged by half."""
     photo = torch.from_numpy(skimage.data.stereo_motorcycle()[0]).permute(2, 0, 1)[None] / 255
-    size = [PATCH * patches for patches in IMAGE["canvas"][1:]]
+    size = [PATCH * count for count in patches]
     photo = interpolate(photo, size, mode="bicubic")
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     seen = []
