@@ -32,18 +32,19 @@ void with_format(const AttnCall& call, Run run) {
 }
 
 // Also clears the counters, and enqueues whatever the schedule needs built.
-template <Side kSide, class Run>
-void with_schedule(const AttnCall& call, const Workspace& workspace, Run run) {
+template <Side kSide, class AnyWorkspace, class Run>
+void with_schedule(const AttnCall& call, const AnyWorkspace& workspace, Run run) {
+  using Layout = typename AnyWorkspace::RaggedLayout;
   check(cudaMemsetAsync(workspace.counters, 0, sizeof(Counters), stream_of(call)),
         "clearing the counters");
   if (call.op == ATTN_SLIDING_TILE) {
     const Video video(call);
     const Windows windows = windows_on_device(call, workspace.windows);
     if (video.even()) return run(EvenTileSchedule<kSide>(call, video, windows));
-    const RaggedPlanner planner(call, video, windows);
+    const RaggedPlanner<Layout> planner(call, video, windows);
     make_plans(call, planner, workspace.plans);
-    pack(call, workspace, planner.layout());
-    return run(RaggedTileSchedule<kSide>(call, video, planner, workspace.plans));
+    if constexpr (std::is_same_v<Layout, PackedLayout>) pack(call, workspace, planner.layout());
+    return run(RaggedTileSchedule<kSide, Layout>(call, video, planner, workspace.plans));
   }
   if (call.op != ATTN_BLOCK_SPARSE) throw std::invalid_argument("the op is unknown");
   const BlockSparseSchedule<kSide> schedule(call, workspace.lists);

@@ -31,7 +31,7 @@ __device__ __forceinline__ void transpose_quad(uint32_t (&values)[4]) {
 
 // Writes `factor` times one of this thread's two rows, in whole sectors, if it exists. The
 // whole warp calls it.
-template <class T, int kColumns>
+template <class T, int kColumns, auto kPack = pack<T>>
 __device__ __forceinline__ void store_row(T* row, bool exists, const Accumulator<kColumns>& sums,
                                           int half, float factor) {
 #pragma unroll
@@ -40,7 +40,7 @@ __device__ __forceinline__ void store_row(T* row, bool exists, const Accumulator
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float* pair = sums.at + column / 2 + 4 * i + 2 * half;
-      pairs[i] = pack<T>(pair[0] * factor, pair[1] * factor);
+      pairs[i] = kPack(pair[0] * factor, pair[1] * factor);
     }
     transpose_quad(pairs);
     cutlass::arch::global_store<uint4, sizeof(uint4)>({pairs[0], pairs[1], pairs[2], pairs[3]},

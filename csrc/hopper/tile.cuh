@@ -98,6 +98,18 @@ __device__ __forceinline__ uint32_t pack(float low, float high) {
   }
 }
 
+// The same, but what would overflow becomes the largest finite value.
+template <class T>
+__device__ __forceinline__ uint32_t pack_finite(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, half>) {
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
 template <class T, class ForHalf, class ForBfloat>
 using ByType = std::conditional_t<std::is_same_v<T, half>, ForHalf, ForBfloat>;
 

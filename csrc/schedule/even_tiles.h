@@ -83,6 +83,10 @@ class EvenTileSchedule {
     return {layout_.unit((i < text ? list.origin : list.rest_origin) + grid_.flatten(at))};
   }
 
+  ATTN_HOST_DEVICE Unit candidate(int batch, int index) const {
+    return Unit::before(end_of(kVisitedSide, batch), index);
+  }
+
  private:
   static constexpr Side kVisitedSide = kSide == Side::kQueries ? Side::kKeys : Side::kQueries;
 

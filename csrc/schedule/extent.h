@@ -40,6 +40,15 @@ ATTN_HOST_DEVICE bool operator==(Span a, Span b) {
   return a.first == b.first && a.count == b.count;
 }
 
+// `span` is cut into parts of `side` tokens, and each but the last has `units` units. Returns the
+// part that has unit `i`, which becomes its number there.
+ATTN_HOST_DEVICE Span locate_part(Span span, int side, uint32_t units, uint32_t& i) {
+  const uint32_t before = i / units;
+  i -= before * units;
+  const int first = span.first + before * side;
+  return {first, smaller(side, span.end() - first)};
+}
+
 struct Box {
   Span t, h, w;
 

@@ -32,6 +32,7 @@ struct PackedLayout {
   }
 
   ATTN_HOST_DEVICE int units() const { return count_units(tokens); }
+  ATTN_HOST_DEVICE int video_units() const { return count_units(canvas.volume()); }
   ATTN_HOST_DEVICE int start(Unit unit) const { return unit.index(); }
 
   ATTN_HOST_DEVICE int token_at(int place) const {
@@ -58,25 +59,20 @@ struct PackedLayout {
 
   ATTN_HOST_DEVICE Unit unit_in(const Box& box, uint32_t i) const {
     const Extent run = longest_run(box);
-    // Finds the run on one axis, given the units of each but the last.
-    auto locate = [&](Span span, int side, uint32_t units) {
-      const uint32_t before = i / units;
-      i -= before * units;
-      const int first = span.first + before * side;
-      return Span{first, smaller(side, span.end() - first)};
-    };
-    const Span t = locate(box.t, run.t, units_in_slab(box, run, run.t));
-    const Span h = locate(box.h, run.h, count_units(t.count * run.h * run.w));
+    const Span t = locate_part(box.t, run.t, units_in_slab(box, run, run.t), i);
+    const Span h = locate_part(box.h, run.h, count_units(t.count * run.h * run.w), i);
     const int area = t.count * h.count;
     const int first = (t.first * canvas.h + t.count * h.first) * canvas.w + area * box.w.first;
     return unit_of({video_start + first, area * run.w}, i);
   }
 
+  ATTN_HOST_DEVICE Unit text_unit(Span valid, int i) const { return unit_of(valid, i); }
+
+ private:
   static ATTN_HOST_DEVICE Unit unit_of(Span run, int i) {
     return Unit::of(run.first + i * kUnitTokens, run.count - i * kUnitTokens);
   }
 
- private:
   // A run is a row of tiles. Rows as wide as the canvas follow each other, and so make one.
   ATTN_HOST_DEVICE Extent longest_run(const Box& box) const {
     const bool wide = box.w.count == canvas.w, high = wide && box.h.count == canvas.h;

@@ -20,12 +20,14 @@ struct alignas(16) UnitPlan {
   VideoVisits visits;
 };
 
+// `Layout` is that of the visited side.
+template <class Layout>
 class RaggedPlanner {
  public:
   // `windows` is for use where the plans are made.
   RaggedPlanner(const AttnCall& call, const Video& video, const Windows& windows)
-      : packed_(call, video),
-        tiles_(ceil_div(packed_.canvas, packed_.tile)),
+      : layout_(call, video),
+        tiles_(ceil_div(layout_.canvas, layout_.tile)),
         windows_(call),
         side_(call.direction == ATTN_FORWARD ? Side::kQueries : Side::kKeys),
         sharing_heads_(side_ == Side::kQueries ? 1 : call.heads / call.kv_heads),
@@ -36,7 +38,7 @@ class RaggedPlanner {
     windows_ = windows;
   }
 
-  const PackedLayout& layout() const { return packed_; }
+  const Layout& layout() const { return layout_; }
   // 1 where all have the same window.
   int heads() const { return heads_; }
   // Of the head that has the most. The others end in empty pairs.
@@ -49,9 +51,9 @@ class RaggedPlanner {
     const Cells cells = cells_of(head);
     const CellPart mine = cells.member(pair, member), other = cells.member(pair, 1 - member);
     const Box &cell = mine.cell, box = window_of(head, cell);
-    VideoVisits visits{box, {0, 0}, packed_.units_in(box), 0, false};
+    VideoVisits visits{box, {0, 0}, layout_.units_in(box), 0, false};
     if (mine.rows && other.rows) share(visits, window_of(head, other.cell).w);
-    const int origin = packed_.video_start + packed_.canvas.flatten(cell.corner());
+    const int origin = layout_.video_start + layout_.canvas.flatten(cell.corner());
     return {{origin, cell.h.count, cell.w.count, mine.first, mine.rows, mine.rows}, visits};
   }
 
@@ -64,7 +66,7 @@ class RaggedPlanner {
       const int merged = window >= tiles ? tiles : side_ == Side::kQueries ? window / 2 + 1 : 1;
       return AxisCells::of(size, side, tiles, merged);
     };
-    const Extent canvas = packed_.canvas, tile = packed_.tile;
+    const Extent canvas = layout_.canvas, tile = layout_.tile;
     return {axis(canvas.t, tile.t, tiles_.t, window.t), axis(canvas.h, tile.h, tiles_.h, window.h),
             axis(canvas.w, tile.w, tiles_.w, window.w)};
   }
@@ -76,7 +78,7 @@ class RaggedPlanner {
       const Span seen = reach(side_, uint32_t(cell.first) / uint32_t(side), window, tiles);
       return Span{seen.first * side, smaller(seen.count * side, size - seen.first * side)};
     };
-    const Extent canvas = packed_.canvas, tile = packed_.tile;
+    const Extent canvas = layout_.canvas, tile = layout_.tile;
     return {axis(cell.t, canvas.t, tile.t, tiles_.t, window.t),
             axis(cell.h, canvas.h, tile.h, tiles_.h, window.h),
             axis(cell.w, canvas.w, tile.w, tiles_.w, window.w)};
@@ -93,14 +95,14 @@ class RaggedPlanner {
     auto rest_of = [&](Span all) {
       return Span{all.first < first ? all.first : overlap.end(), all.count - overlap.count};
     };
-    auto count = [&](Span w) { return packed_.units_in(Box{box.t, box.h, w}); };
+    auto count = [&](Span w) { return layout_.units_in(Box{box.t, box.h, w}); };
     const int common = count(overlap), rest = count(rest_of(box.w));
     const int added = 2 * common + rest + count(rest_of(other)) - visits.in_box - count(other);
     if (2 * added > common) return;
     visits = {{box.t, box.h, overlap}, rest_of(box.w), common, rest, true};
   }
 
-  PackedLayout packed_;
+  Layout layout_;
   Extent tiles_;
   Windows windows_;
   Side side_;

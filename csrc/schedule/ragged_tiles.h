@@ -1,12 +1,12 @@
-// The sliding_tile schedule for any canvas and tile. The visited side is in packed order, and the
-// kept side is cut into cells.
+// The sliding_tile schedule for any canvas and tile. The visited side is a copy in the order of the
+// tiles, and the kept side is cut into cells.
 #pragma once
 
 #include "schedule/ragged_planner.h"
 
 namespace attn {
 
-template <Side kSide>
+template <Side kSide, class Layout = PackedLayout>
 class RaggedTileSchedule {
  public:
   using Kept = CellUnit;
@@ -20,10 +20,10 @@ class RaggedTileSchedule {
   };
 
   // `plans` holds the planner's.
-  RaggedTileSchedule(const AttnCall& call, const Video& video, const RaggedPlanner& planner,
+  RaggedTileSchedule(const AttnCall& call, const Video& video, const RaggedPlanner<Layout>& planner,
                      const UnitPlan* plans)
-      : packed_(planner.layout()),
-        kept_{call.queries, packed_.canvas},
+      : visited_(planner.layout()),
+        kept_{call.queries, visited_.canvas},
         plans_(plans),
         text_len_(call.sliding_tile.text_len),
         text_{video.text_start, video.text_tokens},
@@ -32,7 +32,7 @@ class RaggedTileSchedule {
         pairs_between_heads_(planner.heads() > 1 ? video_pairs_ : 0) {}
 
   ATTN_HOST_DEVICE const CellLayout& kept_layout() const { return kept_; }
-  ATTN_HOST_DEVICE const PackedLayout& visited_layout() const { return packed_; }
+  ATTN_HOST_DEVICE const Layout& visited_layout() const { return visited_; }
   ATTN_HOST_DEVICE int pairs() const { return text_pairs_ + video_pairs_; }
 
   // Text comes first because it visits everything.
@@ -45,12 +45,12 @@ class RaggedTileSchedule {
   }
 
   ATTN_HOST_DEVICE List list(int batch, int head, int pair, int member) const {
-    const Extent all = packed_.canvas;
+    const Extent all = visited_.canvas;
     const VideoVisits video = pair >= text_pairs_
                                   ? plan_of(head, pair, member).visits
                                   : VideoVisits{{{0, all.t}, {0, all.h}, {0, all.w}},
                                                 {0, 0},
-                                                count_units(all.volume()),
+                                                visited_.video_units(),
                                                 0,
                                                 kept(batch, head, pair, 1).valid > 0};
     const int text = valid_text(kVisitedSide, batch), common = video.in_box + count_units(text);
@@ -61,9 +61,14 @@ class RaggedTileSchedule {
   ATTN_HOST_DEVICE Visit visit(const List& list, int i) const {
     if (i >= list.count) return {Unit::of(0, 0)};
     const int text = list.in_box, rest = text + count_units(list.text_tokens);
-    if (i >= text && i < rest) return {packed_.unit_of({text_.first, list.text_tokens}, i - text)};
+    if (i >= text && i < rest)
+      return {visited_.text_unit({text_.first, list.text_tokens}, i - text)};
     const Box box{list.box.t, list.box.h, i < text ? list.box.w : list.rest};
-    return {packed_.unit_in(box, i < text ? i : i - rest)};
+    return {visited_.unit_in(box, i < text ? i : i - rest)};
+  }
+
+  ATTN_HOST_DEVICE Unit candidate(int batch, int index) const {
+    return visited_.unit(index, {text_.first, valid_text(kVisitedSide, batch)});
   }
 
  private:
@@ -78,7 +83,7 @@ class RaggedTileSchedule {
     return side == Side::kQueries ? text_.count : read_length(text_len_, batch, 0, text_.count);
   }
 
-  PackedLayout packed_;
+  Layout visited_;
   CellLayout kept_;
   const UnitPlan* plans_;
   AttnLengths text_len_;

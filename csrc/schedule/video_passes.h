@@ -9,7 +9,8 @@ namespace attn {
 // keeps. It would not keep the source of a copy.
 Windows windows_on_device(const AttnCall& call, Extent* table);
 
-void make_plans(const AttnCall& call, const RaggedPlanner& planner, UnitPlan* plans);
+template <class Layout>
+void make_plans(const AttnCall& call, const RaggedPlanner<Layout>& planner, UnitPlan* plans);
 
 // Fills the workspace's copies of the visited tensors, if it has any.
 void pack(const AttnCall& call, const Workspace& workspace, const PackedLayout& layout);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "hopper/launch.cuh"
+#include "schedule/padded_layout.h"
 #include "schedule/video_passes.h"
 
 namespace attn {
@@ -30,20 +31,26 @@ Windows windows_on_device(const AttnCall& call, Extent* table) {
   return windows;
 }
 
+template <class Layout>
 struct PlanParams {
-  RaggedPlanner planner;
+  RaggedPlanner<Layout> planner;
   UnitPlan* plans;
 };
 
-__global__ void plan_kernel(const __grid_constant__ PlanParams params) {
+template <class Layout>
+__global__ void plan_kernel(const __grid_constant__ PlanParams<Layout> params) {
   const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index < params.planner.plans()) params.plans[index] = params.planner.plan(index);
 }
 
-void make_plans(const AttnCall& call, const RaggedPlanner& planner, UnitPlan* plans) {
+template <class Layout>
+void make_plans(const AttnCall& call, const RaggedPlanner<Layout>& planner, UnitPlan* plans) {
   constexpr int kThreads = 64;
-  launch(plan_kernel, (planner.plans() + kThreads - 1) / kThreads, kThreads, 0, call,
-         PlanParams{planner, plans});
+  launch(plan_kernel<Layout>, (planner.plans() + kThreads - 1) / kThreads, kThreads, 0, call,
+         PlanParams<Layout>{planner, plans});
 }
+
+template void make_plans(const AttnCall&, const RaggedPlanner<PackedLayout>&, UnitPlan*);
+template void make_plans(const AttnCall&, const RaggedPlanner<PaddedLayout>&, UnitPlan*);
 
 }  // namespace attn

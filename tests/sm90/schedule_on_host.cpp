@@ -93,7 +93,7 @@ void with_schedule(const AttnCall& call, int batch, int head, Run run) {
   if (call.op == ATTN_SLIDING_TILE) {
     const Video video(call);
     if (video.even()) return run(EvenTileSchedule<kSide>(call, video, Windows(call)));
-    const RaggedPlanner planner(call, video, Windows(call));
+    const RaggedPlanner<PackedLayout> planner(call, video, Windows(call));
     std::vector<UnitPlan> plans;
     for (int i = 0; i < planner.plans(); ++i) plans.push_back(planner.plan(i));
     return run(RaggedTileSchedule<kSide>(call, video, planner, plans.data()));
