@@ -16,9 +16,10 @@ from attn_dispatch._runtime.functions import (
     split_k,
 )
 from attn_dispatch._runtime.merge import merge
+from attn_dispatch._runtime.tuning.session import load_tuning, tune
+from attn_dispatch._select.choice import Choice, Verdict
 from attn_dispatch._select.inventory import BackendStatus, backends, devices
 from attn_dispatch._select.override import use_backend
-from attn_dispatch._select.selector import Choice, Verdict
 
 __version__ = "0.2.0"
 
@@ -37,10 +38,12 @@ __all__ = [
     "devices",
     "explain",
     "floyd",
+    "load_tuning",
     "merge",
     "sliding_chunk_2d",
     "sliding_tile",
     "split_k",
+    "tune",
     "use_backend",
 ]
 

@@ -1,4 +1,4 @@
-"""Bounded caches of choices. A change of plugins or devices empties them all."""
+"""Bounded caches of choices. A change of plugins, devices or measured times empties them all."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, TypeVar

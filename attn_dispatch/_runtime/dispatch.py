@@ -24,8 +24,10 @@ from attn_dispatch._runtime.torch_private import (
     transforming,
     under_dispatch_mode,
 )
+from attn_dispatch._runtime.tuning.session import tuned
 from attn_dispatch._runtime.validation import describe_call
 from attn_dispatch._select import override, registry, selector
+from attn_dispatch._select.choice import Choice
 from attn_dispatch._select.override import BackendNames, requested
 
 _SCALARS = {bool, int, float, str}
@@ -97,10 +99,11 @@ def _new_call(
         plan = find_plan(prepared, override.conditions(backend))
         # Lists of lengths change with every call, and would flood the cache.
         listed = any(isinstance(named.get(name), list | tuple) for name in spec.names("index"))
-        if not listed and all(map(operator.is_, values, (*args, *kwargs.values()))):
+        as_given = all(map(operator.is_, values, (*args, *kwargs.values())))
+        if as_given and not (listed or plan.measuring):
             under_autocast = autocast.target_dtype(named[spec.tensors[0].name]) is not None
             shortcuts.add(key, tensors, (plan, under_autocast))
-    return _run(plan, values)
+    return _run(tuned(plan, prepared) if plan.measuring else plan, values)
 
 
 def _needs_dispatcher(tensor: Tensor) -> bool:
@@ -157,7 +160,7 @@ def explain(
     backend: BackendNames | None = None,
     device: Device | str | None = None,
     **kwargs: Any,
-) -> selector.Choice:
+) -> Choice:
     """What `call` would choose for these arguments, and why. No kernel runs.
 
     `device`, a record or a name such as "a100", stands in for the device of the tensors, which

@@ -18,6 +18,7 @@ from attn_dispatch._runtime.memory import holds_its_values
 from attn_dispatch._runtime.packing import NUMPY_SCALAR, Packed
 from attn_dispatch._runtime.plan import Plan
 from attn_dispatch._runtime.planning import find_plan
+from attn_dispatch._runtime.tuning.session import tuned
 from attn_dispatch._select import override, registry
 from attn_dispatch._select.override import Conditions
 
@@ -87,6 +88,8 @@ def forward(*arguments: Any) -> list[Tensor]:
     """Chooses under the conditions in force. If gradients are wanted, a ticket comes last."""
     *packed, seed = arguments
     plan, values = _planned(packed, override.conditions())
+    if plan.measuring:
+        plan = tuned(plan, Packed(*packed).unpack()[0])
     results = _forward(plan, values, seed)
     return [*results, pins.ticket_for(plan.conditions)] if plan.gradients else results
 
@@ -96,7 +99,10 @@ def backward(*arguments: Any) -> list[Tensor]:
     *packed, seed, ticket = arguments[:-4]
     standalone = ticket is None
     conditions = override.conditions() if standalone else pins.conditions_of(ticket)
-    return _backward(*_planned(packed, conditions, standalone), seed, arguments[-4:], standalone)
+    plan, values = _planned(packed, conditions, standalone)
+    if standalone and plan.measuring:
+        plan = tuned(plan, Packed(*packed).unpack()[0], arguments[-4:])
+    return _backward(plan, values, seed, arguments[-4:], standalone)
 
 
 def _planned_for_graph(

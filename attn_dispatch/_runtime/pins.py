@@ -56,9 +56,13 @@ _fields = functools.lru_cache(maxsize=256)(ast.literal_eval)
 def _pin(conditions: Conditions, checks_values: bool, excluded: frozenset[tuple[str, str]]) -> str:
     # The pin also keys torch's caches on disk, so it covers all that decides what gets traced.
     catalog = conditions.catalog
+    if catalog.measuring:  # Unpinned calls run between CUDA graphs, where they can be timed.
+        return ""
     plugins = [(plugin.name, plugin.origin, plugin.serial) for plugin in catalog.plugins]
     kernels = [kernel.capturable for b in catalog.backends().values() for kernel in b.kernels]
-    facts = repr((plugins, kernels, sorted(catalog.withheld), sorted(excluded)))
+    facts = repr(
+        (plugins, kernels, sorted(catalog.withheld), sorted(excluded), catalog.table.digest)
+    )
     digest = hashlib.blake2b(facts.encode(), digest_size=8).hexdigest()
     _catalogs[digest] = catalog
     return repr((conditions.request, conditions.deterministic, checks_values, digest))

@@ -20,8 +20,8 @@ from attn_dispatch._runtime.indices import from_literal
 from attn_dispatch._runtime.memory import in_memory
 from attn_dispatch._runtime.torch_private import empty_on_current_gpu, profiling
 from attn_dispatch._select import registry
+from attn_dispatch._select.choice import Choice, Verdict
 from attn_dispatch._select.override import Conditions
-from attn_dispatch._select.selector import Choice, Verdict
 
 _Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 _new_tuple = tuple.__new__
@@ -88,6 +88,7 @@ class Plan(Arguments):
         spec, problem, meta = call.spec, choice.problem, choice.problem.args
         super().__init__(call, problem)
         self.conditions, self.capturable = conditions, choice.capturable
+        self.choice, self.measuring = choice, conditions.catalog.measuring
         self.forward_step = _step(choice, choice.forward, functools.partial(_no_keys_forward, spec))
         self.backward_step = _step(
             choice, choice.backward, functools.partial(_no_keys_backward, spec)

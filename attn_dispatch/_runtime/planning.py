@@ -12,6 +12,7 @@ from attn_dispatch._runtime.cache import Cache
 from attn_dispatch._runtime.plan import Plan
 from attn_dispatch._runtime.validation import describe_call
 from attn_dispatch._select import notices, override, registry, selector
+from attn_dispatch._select.choice import Choice
 
 plans: Cache[Plan] = Cache()
 
@@ -39,7 +40,7 @@ def find_plan(call: Call, conditions: override.Conditions, backward_only: bool =
         problem = describe_call(call, conditions.deterministic)
         override.parse(conditions.request, conditions.catalog)  # Wrong even if nothing runs.
         if named[spec.tensors[0].name].is_meta or spec.needs_no_kernel(problem.args):
-            choice = selector.Choice(problem, (), None, None)
+            choice = Choice(problem, (), None, None)
         else:
             choice = selector.choose(problem, conditions, backward_only=backward_only)
             selector.require(choice)

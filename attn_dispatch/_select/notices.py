@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Iterator
 
 from attn_dispatch._contract.errors import BackendWarning
+from attn_dispatch._select.choice import Choice, Verdict
 from attn_dispatch._select.override import Conditions, parse
-from attn_dispatch._select.selector import Choice
 
 _LIBRARIES = ("attn_dispatch", "torch")
 _MOST_LOGGED = 4096
@@ -17,6 +17,11 @@ _warned: set[str] = set()
 _logged: dict[str, None] = {}
 
 
+def _outran_a_rival(chosen: Verdict, choice: Choice) -> bool:
+    times = [v.ms for v in choice.verdicts if v.direction == chosen.direction and v.ms is not None]
+    return len(times) > 1 and chosen.ms == min(times)
+
+
 def _slow_causes(choice: Choice, conditions: Conditions) -> Iterator[str]:
     problem, allowed = choice.problem, parse(conditions.request, conditions.catalog)
     for verdict in choice.verdicts:
@@ -24,7 +29,7 @@ def _slow_causes(choice: Choice, conditions: Conditions) -> Iterator[str]:
             yield f"the backend {verdict.backend!r} is not used: {verdict.reasons[0]}"
     for chosen in filter(None, (choice.forward, choice.backward)):
         asked_for = allowed is not None and allowed[0] == chosen.backend
-        if problem.device.type == "cpu" or asked_for:
+        if problem.device.type == "cpu" or asked_for or _outran_a_rival(chosen, choice):
             continue
         if not conditions.catalog.backends()[chosen.backend].fallback:
             continue
@@ -41,7 +46,7 @@ def _slow_causes(choice: Choice, conditions: Conditions) -> Iterator[str]:
             )
 
 
-def _callers_level() -> int:
+def callers_level() -> int:
     """The stack level, for the function that asks, of the nearest code outside us and torch."""
     frame, level = inspect.currentframe(), 0
     while frame and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES:
@@ -66,4 +71,4 @@ def announce(choice: Choice, conditions: Conditions) -> None:
     for cause in _slow_causes(choice, conditions):
         if cause not in _warned:
             _warned.add(cause)
-            warnings.warn(f"attn_dispatch: {cause}", BackendWarning, stacklevel=_callers_level())
+            warnings.warn(f"attn_dispatch: {cause}", BackendWarning, stacklevel=callers_level())

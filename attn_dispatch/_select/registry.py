@@ -15,7 +15,9 @@ from attn_dispatch._contract.device import BUILT_IN_PROBES, Device, DeviceProbe
 from attn_dispatch._contract.errors import BackendUnavailable, InvalidInputError, describe, is_fault
 from attn_dispatch._contract.kernel import Backend, KernelId
 from attn_dispatch._contract.spec import OpSpec
+from attn_dispatch._select import table_file
 from attn_dispatch._select.loading import Plugin, load
+from attn_dispatch._select.table import Table
 from attn_dispatch.ops import block_sparse, floyd, sliding_chunk_2d, sliding_tile, split_k
 
 DISTRIBUTION = "attn-dispatch"
@@ -26,7 +28,7 @@ _BUILT_IN_OPS: dict[str, OpSpec[Any]] = {
 
 lock = threading.RLock()
 on_change: list[Callable[[], None]] = []
-"""Called whenever plugins or devices change, so that choices can be forgotten."""
+"""Called whenever plugins, devices or measured times change, so that choices can be forgotten."""
 pretended: dict[torch.device, Device] = {}
 
 
@@ -35,6 +37,9 @@ class Catalog(NamedTuple):
 
     plugins: tuple[Plugin, ...] = ()
     withheld: frozenset[KernelId] = frozenset()
+    table: Table = Table(table_file.from_environment)
+    measuring: bool = False
+    """Whether a `tune` block is open."""
 
     def backends(self) -> dict[str, Backend]:
         return {backend.name: backend for plugin in self.plugins for backend in plugin.backends}
@@ -78,7 +83,7 @@ def changed() -> None:
         listener()
 
 
-def _update(**changes: Any) -> None:
+def update(**changes: Any) -> None:
     global _catalog
     _catalog = catalog()._replace(**changes)
     changed()
@@ -89,7 +94,7 @@ def _add(name: str, origin: str, fetch: Callable[[], object]) -> None:
     for other in plugins():
         owners |= dict.fromkeys(other.claims(), f"the plugin {other.name!r} ({other.origin})")
     plugin = load(name.lower(), origin, fetch, owners, ops())
-    _update(plugins=(*plugins(), plugin))
+    update(plugins=(*plugins(), plugin))
 
 
 def plugins() -> tuple[Plugin, ...]:
@@ -113,7 +118,7 @@ def unregister(name: str) -> None:
         kept = tuple(plugin for plugin in plugins() if plugin.name != name.lower())
         if len(kept) == len(plugins()):
             raise InvalidInputError(f"no plugin is named {name!r}")
-        _update(plugins=kept)
+        update(plugins=kept)
 
 
 @contextlib.contextmanager
@@ -121,12 +126,12 @@ def withholding(kernels: Collection[KernelId]) -> Iterator[None]:
     """Within the block, in every thread, these kernels decline."""
     with lock:
         added = frozenset(kernels) - catalog().withheld
-        _update(withheld=catalog().withheld | added)
+        update(withheld=catalog().withheld | added)
     try:
         yield
     finally:
         with lock:
-            _update(withheld=catalog().withheld - added)
+            update(withheld=catalog().withheld - added)
 
 
 def backends() -> dict[str, Backend]:

@@ -1,11 +1,8 @@
 """Judges every kernel against a problem and picks one for each direction."""
 
-import functools
-import importlib
-import importlib.metadata
 import operator
 from collections.abc import Container, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
@@ -17,101 +14,17 @@ from attn_dispatch._contract.errors import (
     is_fault,
 )
 from attn_dispatch._contract.kernel import Backend, Direction, Kernel, KernelId, Problem, Rank
-from attn_dispatch._select import registry
+from attn_dispatch._select import registry, tuning
+from attn_dispatch._select.choice import Choice, Verdict, pairs
 from attn_dispatch._select.override import Conditions, parse
+from attn_dispatch._select.software import installed_version
 
 UNPAIRED = "does not share the forward's LSE: one of them rounds its scores"
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """One kernel's answer to a problem. It is eligible when there are no reasons.
-
-    `backend`, `direction`, `reasons` and `caveat` are public; the rest serves the selector.
-    """
-
-    backend: str
-    direction: Direction
-    reasons: tuple[str, ...] = ()
-    kernel: Kernel | None = None
-    rank: int = 0
-    suits_device: bool = False
-    """Made for the problem's device, whatever else stands in its way."""
-    broken: bool = False
-    """It could have served, but its plugin or software does not work."""
-    identity: KernelId | None = None
-    caveat: str = ""
-    """Why an eligible kernel ranks low here."""
-
-    @property
-    def label(self) -> str:
-        return self.identity.label if self.identity else self.backend
-
-
-@dataclass(frozen=True)
-class Choice:
-    """The outcome of selection. Printing it shows every verdict."""
-
-    problem: Problem
-    verdicts: tuple[Verdict, ...]
-    forward: Verdict | None
-    backward: Verdict | None
-    remark: str = ""
-    """How the op understood the call."""
-
-    @property
-    def backend(self) -> str | None:
-        """The forward's backend, or None if nothing can serve the call."""
-        return self.forward.backend if self.forward else None
-
-    @property
-    def backward_backend(self) -> str | None:
-        """The backward's backend; None also when no gradient is wanted."""
-        return self.backward.backend if self.backward else None
-
-    @property
-    def capturable(self) -> bool:
-        """Whether every chosen kernel says that it can be replayed from a CUDA graph."""
-        return all(v.kernel.capturable for v in (self.forward, self.backward) if v and v.kernel)
-
-    def outcome(self, verdict: Verdict) -> str:
-        if verdict is self.forward or verdict is self.backward:
-            return "chosen"
-        if verdict.reasons:
-            return "declined: " + "; ".join(verdict.reasons)
-        return f"eligible, but {verdict.caveat}" if verdict.caveat else "eligible"
-
-    @property
-    def summary(self) -> str:
-        problem = self.problem
-        facts = [
-            str(problem.dtype),
-            f"shape {list(problem.args[0].shape)}",
-            *sorted(problem.options | problem.permissions),
-        ]
-        remark = f"; {self.remark}" if self.remark else ""
-        return f"{problem.op} on {problem.device}: {', '.join(facts)}{remark}"
-
-    def __str__(self) -> str:
-        lines = [f"  {v.direction} {v.label}: {self.outcome(v)}" for v in self.verdicts]
-        return "\n".join([self.summary, *lines])
-
-
-@functools.cache
-def _installed_version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        pass
-    try:  # Vendors ship one module under several distribution names.
-        return str(importlib.import_module(package.replace("-", "_")).__version__)
-    except (ImportError, AttributeError):
-        return None
-
-
 def _version_reasons(kernel: Kernel) -> Iterator[str]:
     for package, specifier in kernel.requires.items():
-        version = _installed_version(package)
+        version = installed_version(package)
         if version is None:
             yield f"needs {package}{specifier}, which is not installed"
         elif not SpecifierSet(specifier).contains(Version(version).base_version):
@@ -228,14 +141,6 @@ def _verdicts(
     return sorted(verdicts, key=lambda v: (bool(v.reasons), place.get(v.backend, 0), -v.rank))
 
 
-def _pairs(forward: Verdict | None, backward: Verdict) -> bool:
-    if backward.reasons or backward.kernel is None:
-        return False
-    if forward and forward.kernel and forward.kernel.private_lse:
-        return backward.kernel.private_lse and backward.backend == forward.backend
-    return not backward.kernel.private_lse
-
-
 def choose(
     problem: Problem,
     conditions: Conditions,
@@ -249,20 +154,24 @@ def choose(
     if problem.gradients:
         unpaired = ("no allowed backward pairs with it",)
         forwards = [
-            f if f.reasons or any(_pairs(f, b) for b in backwards) else replace(f, reasons=unpaired)
+            f if f.reasons or any(pairs(f, b) for b in backwards) else replace(f, reasons=unpaired)
             for f in forwards
         ]
+    measured = None
+    if forwards or backward_only:
+        forwards, backwards, measured = tuning.reordered(problem, conditions, forwards, backwards)
     forward = next((verdict for verdict in forwards if not verdict.reasons), None)
     if forward or backward_only:
         backwards = [
-            b if b.reasons or _pairs(forward, b) else replace(b, reasons=(UNPAIRED,))
+            b if b.reasons or pairs(forward, b) else replace(b, reasons=(UNPAIRED,))
             for b in backwards
         ]
     backward = next((verdict for verdict in backwards if not verdict.reasons), None)
     served = forward or backward_only
     spec = registry.op_spec(problem.op)
     remark = spec.describe(problem.args) if spec.describe else ""
-    return Choice(problem, (*forwards, *backwards), forward, backward if served else None, remark)
+    verdicts = (*forwards, *backwards)
+    return Choice(problem, verdicts, forward, backward if served else None, remark, measured)
 
 
 def require(choice: Choice) -> None:

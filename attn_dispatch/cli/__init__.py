@@ -10,7 +10,7 @@ from attn_dispatch.cli._arguments import possible_sizes
 
 
 def _app() -> typer.Typer:
-    from attn_dispatch.cli import bench, check, demo, explain, info, show
+    from attn_dispatch.cli import bench, check, demo, explain, info, show, tune
 
     app = typer.Typer(
         help="Structured attention on the best kernel that the machine has.",
@@ -18,7 +18,15 @@ def _app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for command in (info.info, explain.explain, check.check, bench.bench, show.show, demo.demo):
+    for command in (
+        info.info,
+        explain.explain,
+        tune.tune,
+        check.check,
+        bench.bench,
+        show.show,
+        demo.demo,
+    ):
         app.command()(command)
     return app
 

@@ -1,0 +1,1 @@
+"""Times the eligible kernels on a user's own calls."""
