@@ -48,6 +48,8 @@ class Tuning(NamedTuple):
     entry: Entry | None
     misfit: str
     """Why the nearest entry was passed over."""
+    changes: tuple[str, ...] = ()
+    """Where the entry leads away from the default choice."""
 
     def __str__(self) -> str:
         if self.entry is None:
@@ -59,7 +61,8 @@ class Tuning(NamedTuple):
             notes.append("in another memory layout")
         if not self.entry.host_time:
             notes.append("without the host's time")
-        return ", ".join(notes)
+        decision = f"chose {' and '.join(self.changes)}" if self.changes else "keeps the default"
+        return f"the table {decision}; {', '.join(notes)}"
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,13 @@ def reordered(
         return forwards, backwards, tuning
     timed = {id(v): replace(v, timing=entry.timing(c)) for c, v in candidates.items()}
     forwards, backwards = ([timed.get(id(v), v) for v in side] for side in (forwards, backwards))
-    forward, backward = _best(_possible_pairs(forwards, backwards), problem, conditions)
+    possible = _possible_pairs(forwards, backwards)
+    forward, backward = best = _best(possible, problem, conditions)
+    changes = tuple(
+        f"{own.label} over {default.label} for the {own.direction}"
+        for own, default in zip(best, possible[0], strict=True)
+        if own and default and own is not default
+    )
     forwards.sort(key=lambda verdict: verdict is not forward)
     backwards.sort(key=lambda verdict: verdict is not backward)
-    return forwards, backwards, tuning
+    return forwards, backwards, tuning._replace(changes=changes)

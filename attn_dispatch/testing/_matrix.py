@@ -15,7 +15,8 @@ from attn_dispatch._contract.case import Case, Maker
 from attn_dispatch._contract.errors import BackendWarning, describe
 from attn_dispatch._contract.kernel import Direction, Kernel, KernelId
 from attn_dispatch._select import override, registry
-from attn_dispatch._select.selector import UNPAIRED, Choice, Verdict
+from attn_dispatch._select.choice import Choice, Verdict
+from attn_dispatch._select.selector import UNPAIRED
 from attn_dispatch.testing._random_cases import random_case, random_cases
 from attn_dispatch.testing._verify import Trial
 from attn_dispatch.testing.cases import cases_of

@@ -14,7 +14,7 @@ from attn_dispatch._contract.tensors import accumulation_dtype, is_quantized
 from attn_dispatch._runtime import binding, dispatch, torch_private
 from attn_dispatch._runtime.arguments import kernel_args
 from attn_dispatch._select import registry
-from attn_dispatch._select.selector import Choice
+from attn_dispatch._select.choice import Choice
 from attn_dispatch.testing._accuracy import Expected, assert_accurate, assert_zero, largest_logit
 from attn_dispatch.testing._sandbox import poisoned_memory
 

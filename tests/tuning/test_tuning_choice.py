@@ -44,6 +44,10 @@ def test_explain_and_the_progress_show_the_times(rivals, qkv, capsys):
     assert [v.ms for v in choice.verdicts if not v.reasons] == [10, 20, 100, 30, 60, 100]
     assert "forward new: chosen; 10 ms" in str(choice)
     assert "backward new: eligible; 60 ms" in str(choice)
+    assert "tuning: the table chose new over old for the forward; timed on CPU" in str(choice)
+    assert "the table keeps the default" in str(
+        ad.explain("split_k", *qkv(grad=True), backend="old")
+    )
     shown = capsys.readouterr()
     assert "timing 6 kernels for split_k" in shown.err and "forward on old: 20 ms" in shown.err
     assert not shown.out

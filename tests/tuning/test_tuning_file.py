@@ -175,7 +175,7 @@ def test_another_process_finds_the_commands_entry_through_the_variable(tmp_path)
     assert command(*words, "-o", tmp_path / "t.json") == 0
     environment = os.environ | {"ATTN_DISPATCH_TUNING": str(tmp_path / "t.json")}
     done = python("-m", "attn_dispatch", "explain", *words, env=environment)
-    assert "forward reference: chosen; " in done.stdout and "tuning: timed on CPU" in done.stdout
+    assert "forward reference: chosen; " in done.stdout and "; timed on CPU" in done.stdout
 
 
 def test_the_command_prints_a_table_and_writes_nothing_unasked(
