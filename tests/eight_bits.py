@@ -18,7 +18,10 @@ RULE = Quantization(
     centers_values=True,
     largest_weight=256,
 )
-OPTIONS = {"kv_block_sizes", "block_size", "text_len", "text_first", "return_lse"}
+OPTIONS = {
+    "block_sparse": {"kv_block_sizes", "block_size", "return_lse"},
+    "sliding_tile": {"text_len", "text_first", "return_lse"},
+}
 
 
 @dataclasses.dataclass
@@ -41,7 +44,7 @@ class Emulation:
             "rank": 10,
             "targets": [Target()],
             "dtypes": (torch.float16, torch.bfloat16),
-            "options": OPTIONS,
+            "options": OPTIONS[op],
             "permission": "allow_8bit",
             "error_rule": dataclasses.replace(
                 RULE, centers_values=self.centers_values, largest_weight=self.largest_weight

@@ -33,7 +33,7 @@ class Quantization:
     weights: torch.dtype
     values: torch.dtype
     centers_keys: bool = False
-    """A mean of valid keys, or of a sample of them, is taken off before they are rounded."""
+    """The mean of the valid keys, or of 64 or more sampled, is taken off before rounding."""
     centers_values: bool = False
     largest_weight: float = 1.0
     """The least that a row's largest weight is stored as. Small ones vanish below the format."""

@@ -77,6 +77,8 @@ class Case:
     """Asserts known values, given the arguments and "out", "lse", "grad_q" and so on."""
     padded_queries: Callable[[Mapping[str, Any]], Tensor] | None = None
     """From the arguments, a mask like the LSE. The gradients arrive with NaN where it is True."""
+    permission: str | None = None
+    """Only for the kernels that need this permission."""
 
 
 def pad_with_nan(call: dict[str, Any], padding: Tensor) -> dict[str, Any]:

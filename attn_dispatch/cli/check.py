@@ -70,12 +70,17 @@ def check(
     workers: Annotated[int | None, typer.Option(min=1, help="Processes to run in.")] = None,
     json_file: Annotated[Path | None, typer.Option("--json", help="Save every cell here.")] = None,
     markdown: Annotated[Path | None, typer.Option(help="Save the table here.")] = None,
+    permission: Annotated[
+        str | None, typer.Option(help="Only the kernels that need this one, such as allow_8bit.")
+    ] = None,
 ) -> None:
     """Run the conformance suite. Exits with 1 on a failure, or if a named backend ran nothing."""
     for option, path in (("--json", json_file), ("--markdown", markdown)):
         if path is not None:
             check_writable(option, path)
-    matrix = cells(backend=backend, device=device, op=op, quick=quick, random=random)
+    matrix = cells(
+        backend=backend, device=device, op=op, quick=quick, random=random, permission=permission
+    )
     with progress_bar() as progress:
         workers = min(workers or _default_workers(matrix), max(len(matrix), 1), _MOST_WORKERS)
         running = run_cells(matrix, workers=workers)

@@ -2,7 +2,7 @@
 
 Against fp64, a result may err twice as much as the plain formula in the same dtype, plus a few
 roundings of the result and of the terms that cancel in it. That holds both for the largest error
-and for the root mean square.
+and for the root mean square. An approximate kernel may add the errors that its rule states.
 """
 
 import math
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from attn_dispatch._contract.tensors import accumulation_dtype
 
@@ -18,6 +19,12 @@ ROUNDINGS = 3
 """In the inputs' dtype: of the weights, of the saved output, and of the result."""
 EXPONENT_ROUNDINGS = 8
 """In the accumulation dtype, at the size of the logits: `exp` turns them into relative errors."""
+TYPICAL_FACTOR = 1.25
+"""How far an approximate kernel may exceed the typical error that its rule states."""
+DEVIATIONS = 6
+"""How many times its typical error any one score, or any one query, may have by chance."""
+QUERIES_IN_RUN = 64
+"""The typical error binds every run of this many queries, so that a local fault is not diluted."""
 
 
 class Expected(NamedTuple):
@@ -28,6 +35,10 @@ class Expected(NamedTuple):
     dtype: torch.dtype
     """The precision that the result is entitled to."""
     largest_logit: float
+    stated: Tensor | None = None
+    """For an approximate kernel: what each element may err by on top."""
+    typical: Tensor | None = None
+    """For its output: the root mean square of each element's error over many roundings."""
 
 
 def _largest(values: Tensor) -> float:
@@ -36,6 +47,24 @@ def _largest(values: Tensor) -> float:
 
 def _root_mean_square(values: Tensor) -> float:
     return float(values.square().mean().sqrt()) if values.numel() else 0.0
+
+
+def assert_typical(name: str, error: Tensor, typical: Tensor, roundings: Tensor) -> None:
+    """`roundings` is what an exact kernel may err by. All are `[..., queries, channels]`."""
+    by_query = torch.stack([t.expand_as(error).norm(dim=-1) for t in (error, typical, roundings)])
+    runs = pad(by_query, (0, -by_query.shape[-1] % QUERIES_IN_RUN))
+    runs = runs.unflatten(-1, (-1, QUERIES_IN_RUN))
+    for groups in (runs, by_query.flatten(1)) if error.numel() else ():
+        found, stated, exact = groups.norm(dim=-1)
+        allowed = (TYPICAL_FACTOR * stated).hypot(DEVIATIONS * groups[1].amax(-1)) + exact
+        if not bool((found <= allowed).all()):
+            at = torch.unravel_index((found - allowed).argmax(), found.shape) if found.ndim else ()
+            first = [*map(int, at[:-1]), int(at[-1]) * QUERIES_IN_RUN] if at else None
+            where = f"the {QUERIES_IN_RUN} queries from {first}" if first else "all queries"
+            raise AssertionError(
+                f"{name} errs by {float(found[at]):.3g} (in norm, over {where}), over the allowed "
+                f"{float(allowed[at]):.3g}; its rule makes {float(stated[at]):.3g} typical"
+            )
 
 
 def assert_accurate(name: str, result: Tensor, expected: Expected) -> None:
@@ -59,15 +88,21 @@ def assert_accurate(name: str, result: Tensor, expected: Expected) -> None:
     error = (result - exact).masked_fill(~finite, 0)
     # Where the plain formula itself overflows, it sets no bar.
     plain_error = (expected.plain.double() - exact).nan_to_num(0, 0, 0)
+    floor, beyond = ROUNDINGS * precision.smallest_normal * precision.eps, ""
+    if expected.typical is not None:
+        sizes = exact.abs() + (0 if expected.cancelling is None else expected.cancelling)
+        own = PLAIN_FACTOR * plain_error.abs() + roundings / 2 * sizes + floor
+        assert_typical(name, error, expected.typical, own)
+    if expected.stated is not None:
+        error, beyond = (error.abs() - expected.stated).clamp(min=0), " more than its rule states"
     for measure, norm in (("largest", _largest), ("rms", _root_mean_square)):
         size = norm(exact) + (0 if expected.cancelling is None else norm(expected.cancelling))
-        allowed = PLAIN_FACTOR * norm(plain_error) + roundings / 2 * size
-        allowed += ROUNDINGS * precision.smallest_normal * precision.eps
+        allowed = PLAIN_FACTOR * norm(plain_error) + roundings / 2 * size + floor
         if not norm(error) <= allowed:
             worst = [int(i) for i in torch.unravel_index(error.abs().argmax(), error.shape)]
             raise AssertionError(
-                f"{name} errs by {norm(error):.3g} ({measure}; worst at {worst}), over the allowed "
-                f"{allowed:.3g}; the plain formula errs by {norm(plain_error):.3g}"
+                f"{name} errs by {norm(error):.3g}{beyond} ({measure}; worst at {worst}), over the "
+                f"allowed {allowed:.3g}; the plain formula errs by {norm(plain_error):.3g}"
             )
 
 

@@ -5,7 +5,7 @@ import itertools
 import multiprocessing
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Literal
 
 import torch
@@ -34,10 +34,11 @@ class Cell:
     """A torch device; empty where the machine has none for this backend."""
     dtype: str
     direction: Direction
+    permission: str = ""
+    """The call gives it, and only the kernels that need it run."""
 
     def __str__(self) -> str:
-        parts = (self.op, self.case, self.backend, self.device, self.dtype, self.direction)
-        return "-".join(filter(None, parts))
+        return "-".join(filter(None, astuple(self)))
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,13 @@ def _kernels(backend: str, op: str) -> list[Kernel]:
     return [kernel for kernel in record.kernels if kernel.op == op] if record else []
 
 
+def _runs(case: Case, permissions: Sequence[str]) -> list[tuple[Direction, str]]:
+    """A case's directions, each with a permission or "", for kernels that need `permissions`."""
+    plain = () if case.permission else _DIRECTIONS[: 1 if case.forward_only else 2]
+    given = [name for name in permissions if case.permission in (None, name)]
+    return [*((direction, "") for direction in plain), *(("forward", name) for name in given)]
+
+
 def cells(
     *,
     backend: str | None = None,
@@ -72,34 +80,44 @@ def cells(
     op: str | None = None,
     quick: bool = False,
     random: int = 0,
+    permission: str | None = None,
 ) -> list[Cell]:
     """The cells for this machine. `backend` may be a comma-separated list.
 
     `random` asks for that many seeded random cases of each built-in op in place of its own.
+    `permission` keeps only the cells of the kernels that need it.
     """
+    if permission is not None:
+        known = {name for spec in registry.ops().values() for name in spec.permissions}
+        checks.one_of("permission", permission, sorted(known))
     backends = override.parse(backend) or registry.backends()
     specs = registry.ops().values() if op is None else [registry.op_spec(op)]
     devices, found = _torch_devices(device), []
     for spec, name in itertools.product(specs, backends):
-        targets = [target for kernel in _kernels(name, spec.name) for target in kernel.targets]
+        kernels = [k for k in _kernels(name, spec.name) if permission in (None, k.permission)]
+        targets = [target for kernel in kernels for target in kernel.targets]
+        needed = sorted({kernel.permission for kernel in kernels if kernel.permission})
         suited = [d for d in devices if any(t.matches(registry.device_record(d)) for t in targets)]
         if targets and not suited:
             found += [Cell(spec.name, "", name, "", "", direction) for direction in _DIRECTIONS]
+            found += [Cell(spec.name, "", name, "", "", "forward", given) for given in needed]
         cases = random_cases(spec.name, random) if random else cases_of(spec)
         for place, case in itertools.product(suited, cases):
             if (quick and not case.quick) or (case.large and place.type == "cpu"):
                 continue
             found += [
-                Cell(spec.name, case.name, name, str(place), str(dtype).split(".")[1], direction)
+                Cell(spec.name, case.name, name, str(place), str(dtype).split(".")[1], *run)
                 for dtype in case.dtypes
-                for direction in _DIRECTIONS[: 1 if case.forward_only else 2]
+                for run in _runs(case, needed)
                 if not (place.type == "mps" and dtype == torch.float64)
             ]
-    return found
+    return [cell for cell in found if permission in (None, cell.permission)]
 
 
 def _refusal(own: Sequence[Verdict]) -> str:
-    return "; ".join(min(own, key=lambda verdict: len(verdict.reasons)).reasons)
+    """That of the kernel which came closest. One that needs a permission has cells of its own."""
+    closest = min(own, key=lambda v: (bool(v.kernel and v.kernel.permission), len(v.reasons)))
+    return "; ".join(closest.reasons)
 
 
 def _failure(error: Exception) -> str:
@@ -113,7 +131,7 @@ def _verify(
 ) -> Status:
     """Run and judge the kernel of `verdict`, which is the one chosen."""
     assert verdict.kernel is not None
-    calls = [trial.call]
+    calls, trial.error_rule = [trial.call], verdict.kernel.error_rule
     if cell.direction == "forward" and not trial.call.get("return_stats"):
         with_lse = {**trial.call, "return_lse": True}
         if other := trial.explain(allowed, return_lse=True).forward:
@@ -146,11 +164,15 @@ def _run(cell: Cell, case: Case) -> Outcome:
     # A backward needs some forward, which a backend need not have itself.
     fallbacks = [name for name, backend in registry.backends().items() if backend.fallback]
     allowed = [cell.backend, *(fallbacks if train else ())]
-    done: list[KernelId] = []
+    kernels = registry.backends()[cell.backend].kernels_by_id if cell.permission else {}
+    done: list[KernelId] = [i for i, k in kernels.items() if k.permission != cell.permission]
+    others = len(done)
     outcome, deterministic = None, False
     while True:
         trial = Trial(cell.op, case, Maker(getattr(torch, cell.dtype), cell.device), train=train)
         trial.deterministic = deterministic
+        if cell.permission:
+            trial.call[cell.permission] = True
         with registry.withholding(done):
             choice = trial.explain(allowed)
             own = [
@@ -163,7 +185,9 @@ def _run(cell: Cell, case: Case) -> Outcome:
                 try:
                     status = _verify(trial, cell, choice, verdict, allowed)
                 except Exception as error:
-                    which = f"{verdict.label}: " if verdict.identity.variant or done else ""
+                    which = (
+                        f"{verdict.label}: " if verdict.identity.variant or done[others:] else ""
+                    )
                     return Outcome(cell, "failed", which + _failure(error))
                 done.append(verdict.identity)
                 outcome = Outcome(cell, status)
@@ -193,7 +217,7 @@ def _case_of(cell: Cell) -> Case:
     for case in cases_of(registry.op_spec(cell.op)):
         if case.name == cell.case:
             return case
-    return random_case(cell.op, int(cell.case.removeprefix("random_")))
+    return random_case(cell.op, int(cell.case.removeprefix("random_")), cell.permission)
 
 
 def run_cell(cell: Cell, case: Case | None = None) -> Outcome:

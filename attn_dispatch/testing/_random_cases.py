@@ -8,7 +8,14 @@ from typing import Any
 import torch
 
 from attn_dispatch._contract.case import Case, Maker
-from attn_dispatch.testing.cases import block_sparse, floyd, sliding_chunk_2d, sliding_tile, split_k
+from attn_dispatch.testing.cases import (
+    block_sparse,
+    eight_bits,
+    floyd,
+    sliding_chunk_2d,
+    sliding_tile,
+    split_k,
+)
 from attn_dispatch.testing.cases._common import (
     channels_outside,
     heads_inside,
@@ -204,13 +211,22 @@ _BUILDERS: dict[str, Callable[[Random, Maker, int, float], Call]] = {
 }
 
 
-def random_case(op: str, seed: int) -> Case:
+def _make_hard_to_scale(rng: Random, make: Maker, call: Call) -> None:
+    for name, change in eight_bits.DATA.items():
+        # With the other changes, those two would leave nothing to check, or overflow.
+        if name not in ("all_zero", "far_from_one") and rng.random() < 0.25:
+            change(make, call)
+
+
+def random_case(op: str, seed: int, permission: str = "") -> Case:
     formats = _FORMATS + _MORE_FORMATS.get(op, [])
     dtype, head_size = formats[seed % len(formats)]
 
     def build(make: Maker) -> Call:
         rng = Random(f"{op} {seed}")
         call = _BUILDERS[op](rng, make, head_size, rng.choice((0.1, 1, 1, 1, 4, 16)))
+        if permission == "allow_8bit":
+            _make_hard_to_scale(Random(f"data {seed}"), make, call)
         call["scale"] = rng.choice((None, None, 0.05, -0.2))
         return relaid(call, lambda tensor: rng.choice(_LAYOUTS)(tensor))
 

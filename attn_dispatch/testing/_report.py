@@ -14,11 +14,12 @@ COLUMNS = ("op", "backend", "device", "direction", "dtypes run", *STATUSES)
 
 
 def summary(outcomes: Sequence[Outcome]) -> list[list[str]]:
-    """One row of `COLUMNS` for each op, backend, device and direction."""
+    """One row of `COLUMNS` for each op, backend, device, direction and permission."""
     groups = collections.defaultdict(list)
     for outcome in outcomes:
         cell = outcome.cell
-        groups[cell.op, cell.backend, cell.device or "-", cell.direction].append(outcome)
+        direction = f"{cell.direction}, {cell.permission}" if cell.permission else cell.direction
+        groups[cell.op, cell.backend, cell.device or "-", direction].append(outcome)
     rows = []
     for key, group in groups.items():
         counts = collections.Counter[str](outcome.status for outcome in group)
@@ -33,7 +34,9 @@ def notes(outcomes: Sequence[Outcome]) -> list[str]:
     ops_by_reason = collections.defaultdict(set)
     for outcome in outcomes:
         if outcome.status in ("declined", "no-hardware"):
-            ops_by_reason[outcome.status, outcome.cell.backend, outcome.reason].add(outcome.cell.op)
+            cell = outcome.cell
+            who = f"{cell.backend} with {cell.permission}" if cell.permission else cell.backend
+            ops_by_reason[outcome.status, who, outcome.reason].add(cell.op)
     skipped = [
         f"{status}: {backend} ({', '.join(sorted(ops))}): {reason}"
         for (status, backend, reason), ops in sorted(ops_by_reason.items())

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch import dropout
+from attn_dispatch._contract.approximation import ErrorBounds, ErrorRule, Quantization
 from attn_dispatch._contract.case import Case, Maker
 from attn_dispatch._contract.tensors import accumulation_dtype, is_quantized
 from attn_dispatch._runtime import binding, dispatch, torch_private
@@ -16,6 +17,7 @@ from attn_dispatch._runtime.arguments import kernel_args
 from attn_dispatch._select import registry
 from attn_dispatch._select.choice import Choice
 from attn_dispatch.testing._accuracy import Expected, assert_accurate, assert_zero, largest_logit
+from attn_dispatch.testing._quantization import quantization_bounds
 from attn_dispatch.testing._sandbox import poisoned_memory
 
 _DROPOUT_SEED = 7
@@ -72,12 +74,33 @@ def _same(a: Tensor, b: Tensor) -> bool:
     return bool(((a == b) | ((a != a) & (b != b))).all())
 
 
+def _stated_errors(rule: ErrorRule, args: Any, exact: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    bounds = quantization_bounds(rule, args) if isinstance(rule, Quantization) else rule(args)
+    if not isinstance(bounds, ErrorBounds):
+        raise AssertionError(f"error_rule gave a {type(bounds).__name__}; expected ErrorBounds")
+    stated = {}
+    for name, bound in bounds._asdict().items():
+        if bound is None and name == "typical_out":
+            continue
+        like = exact[name.removeprefix("typical_")]
+        try:
+            stated[name] = torch.as_tensor(bound).to(like).expand_as(like)
+        except (RuntimeError, TypeError):
+            wanted = f"a tensor that broadcasts to {list(like.shape)}"
+            raise AssertionError(f"error_rule gave a wrong `{name}`; expected {wanted}") from None
+        if not bool(((stated[name] >= 0) & stated[name].isfinite()).all()):
+            raise AssertionError(f"error_rule's `{name}` is negative or not finite somewhere")
+    return stated | {"row_max": stated["lse"]}
+
+
 class Trial:
     """A case's data, with what it takes to run it and to judge the results."""
 
     def __init__(self, op: str, case: Case, make: Maker, *, train: bool) -> None:
         self.deterministic = False
         """Whether kernels are chosen and run under `torch.use_deterministic_algorithms`."""
+        self.error_rule: ErrorRule | None = None
+        """That of the kernel on trial."""
         self.spec, self.case, self.make = registry.op_spec(op), case, make
         self.call = dict(case.build(make))
         self.wanted = [
@@ -155,6 +178,9 @@ class Trial:
         values = {"out": outputs[0].detach(), "lse": outputs[1].detach()}
         if call.get("return_stats") and self.spec.row_max:
             values["row_max"] = self.spec.row_max(args)
+        if exact and self.error_rule is not None:
+            stated = _stated_errors(self.error_rule, args, values)
+            values |= {f"stated_{name}": bound for name, bound in stated.items()}
         if not self.wanted:
             return values
 
@@ -189,16 +215,17 @@ class Trial:
                 cancelling, dtype = torch.ones_like(exact[name]), accumulation_dtype(dtype)
             elif torch.finfo(result.dtype).eps > torch.finfo(dtype).eps:
                 dtype = result.dtype  # A bias may be coarser than the values.
-            assert_accurate(
-                name, result, Expected(exact[name], plain[name], cancelling, dtype, logit)
-            )
+            stated = exact.get(f"stated_{name}"), exact.get(f"stated_typical_{name}")
+            expected = Expected(exact[name], plain[name], cancelling, dtype, logit, *stated)
+            assert_accurate(name, result, expected)
         for name in ("out", f"grad_{self.spec.tensors[0].name}"):
             if name in results and results[name].shape[:-1] == empty.shape:
                 assert_zero(name, results[name], empty, "for a query with no key")
         for name in self.wanted:
             padding = self.call[name].detach().isnan()
             assert_zero(f"grad_{name}", results[f"grad_{name}"], padding, "on padding")
-        if self.case.expect is not None:
+        # Known values are asserted to within an exact kernel's roundings.
+        if self.case.expect is not None and self.error_rule is None:
             self.case.expect(self.call, results)
 
     def assert_repeats(self, backend: Sequence[str], results: Mapping[str, Tensor]) -> None:

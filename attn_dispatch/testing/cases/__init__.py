@@ -7,6 +7,7 @@ from attn_dispatch._contract.case import Case
 from attn_dispatch._contract.spec import OpSpec
 from attn_dispatch.testing.cases import (
     block_sparse,
+    eight_bits,
     floyd,
     floyd_batches,
     sliding_chunk_2d,
@@ -17,8 +18,8 @@ from attn_dispatch.testing.cases import (
 
 _BUILT_IN = {
     "floyd": lambda: (*floyd.cases(), *floyd_batches.cases()),
-    "block_sparse": block_sparse.cases,
-    "sliding_tile": sliding_tile.cases,
+    "block_sparse": lambda: (*block_sparse.cases(), *eight_bits.cases("block_sparse")),
+    "sliding_tile": lambda: (*sliding_tile.cases(), *eight_bits.cases("sliding_tile")),
     "sliding_chunk_2d": sliding_chunk_2d.cases,
     "split_k": lambda: (*split_k.cases(), *split_k_options.cases()),
 }
