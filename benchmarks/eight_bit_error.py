@@ -58,11 +58,12 @@ def synthetic(head_size: int) -> Iterator[Inputs]:
     yield Inputs("the same, beside as many unseen of mean -1", BAR, (q, k, v), MANY_KEYS)
 
 
-def recorded(patches: Sequence[int]) -> Layers:
+def recorded(patches: Sequence[int], query_step: int) -> Layers:
     import real_activations
 
     layers = real_activations.activations(patches)
-    return {n: [t.half().contiguous() for t in layers[n]] for n in real_activations.LAYERS}
+    kept = {n: (layers[n][0][:, :, ::query_step], *layers[n][1:]) for n in real_activations.LAYERS}
+    return {n: [tensor.half().contiguous() for tensor in qkv] for n, qkv in kept.items()}
 
 
 def loaded(path: Path) -> Layers:
@@ -98,11 +99,14 @@ def arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
     parser.add_argument("--head-size", type=int, choices=(64, 128), default=128)
     parser.add_argument("--patches", type=int, nargs=2, default=(53, 78), help="the photo's size")
+    parser.add_argument("--query-step", type=int, default=1, help="keep one query in this many")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--save", type=Path, metavar="FILE", help="only write the activations")
     source.add_argument("--load", type=Path, metavar="FILE", help="read the activations")
     source.add_argument("--synthetic", action="store_true", help="leave the activations out")
     options = parser.parse_args(argv)
+    if min(options.query_step, *options.patches) < 1:
+        parser.error("--query-step and --patches must be at least 1")
     if options.device.startswith("cuda") and not options.save and not torch.cuda.is_available():
         parser.error("it needs a GPU, or --device")
     return options
@@ -113,18 +117,27 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = arguments(argv)
     layers: Layers = {}
     if not options.synthetic:
-        layers = loaded(options.load) if options.load else recorded(options.patches)
+        layers = (
+            loaded(options.load) if options.load else recorded(options.patches, options.query_step)
+        )
     if options.save:
         with replacing(options.save) as draft:
             torch.save({"version": FORMAT_VERSION, "layers": layers}, draft)
         return
-    real = [Inputs(f"DINOv2, layer {layer}", REAL_BAR, qkv) for layer, qkv in layers.items()]
+    real = [
+        Inputs(f"DINOv2, layer {layer}, {qkv[1].shape[2]:,} keys", REAL_BAR, qkv)
+        for layer, qkv in layers.items()
+    ]
     print("| Inputs | Error | Bar | |\n|---|---|---|---|")
+    misses = []
     with forced_kernel(options.backend, options.kernel):
         for inputs in (*synthetic(options.head_size), *real):
             error = relative_error(inputs, options.head_size, DTYPES[options.dtype], options.device)
             verdict = "holds" if error <= inputs.bar else "MISSED"
             print(f"| {inputs.name} | {error:.4f} | {inputs.bar} | {verdict} |", flush=True)
+            misses += [] if error <= inputs.bar else [inputs.name]
+    if misses:
+        raise SystemExit(f"over the bar: {'; '.join(misses)}")
 
 
 if __name__ == "__main__":

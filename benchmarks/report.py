@@ -31,8 +31,8 @@ INTRODUCTION = f"""\
 `auto` is the automatic choice, and a star marks the backend that it takes. `train` is forward plus
 backward, `replay` a forward replayed from a CUDA graph, `train-replay` both directions replayed,
 and `host` the host time of one call.
-`dense-cudnn` is unmasked attention on the same tensors, compared by its rate. A bar is `open` when
-a row that it needs is absent."""
+`dense-cudnn` is unmasked attention on the same tensors, compared by its rate. `16-bit` is the
+automatic choice without `allow_8bit`. A bar is `open` when a row that it needs is absent."""
 
 
 def load_devices(folder: Path) -> list[Results]:
@@ -91,11 +91,13 @@ def _section(device: Results) -> Iterator[str]:
         for workload in WORKLOADS[device.device_type]
         if (workload.op, workload.name) in measured
     ]
+    eight_bits = tables.errors_beside_speed(device)
     sections = {
         "Where a peer is faster": _losses(device),
         "Missed bars": tables.bars(verdict for verdict in verdicts if verdict.holds is False),
         "Every bar": tables.bars(verdicts),
         **{f"Figures for `{op}`": tables.measurements(device, op) for op in ops},
+        **({"With 8 bits allowed": eight_bits} if eight_bits.rows else {}),
         "Contenders without a figure": tables.absences(device),
         "Workloads": tables.Table(("Op", "Workload", "Shape"), workloads),
     }

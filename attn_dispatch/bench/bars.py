@@ -133,6 +133,15 @@ def _real_video() -> Iterator[Bar]:
     yield Bar(op, "cogvideox", FORWARD, "sm90", "speed", 1.0, ("triton",))
 
 
+def _eight_bits() -> Iterator[Bar]:
+    blocks, tiles = "block_sparse", "sliding_tile"
+    for op, name in ((tiles, "wan-a"), (blocks, "720p"), (blocks, "720p-b128")):
+        yield Bar(op, f"{name}-8bit", FORWARD, "sm90", "speed", 1.1, (wl.CUDNN_FP8,))
+    yield Bar(tiles, "wan-a-8bit", FORWARD, "sm90", "rate", 900, aim=True)
+    for name in ("wan-720p", "hunyuan-720p"):
+        yield Bar(tiles, f"{name}-8bit", FORWARD, "sm90", "speed", 1.2, (wl.SIXTEEN_BITS,))
+
+
 def _sliding_chunk() -> Iterator[Bar]:
     op = "sliding_chunk_2d"
     for name, limits in {"fp32": (6.0, 4.0), "vil": (3.0, 3.0), "large": (2.0, 2.0)}.items():
@@ -195,6 +204,7 @@ BARS: dict[str, tuple[Bar, ...]] = {
         *_block_sparse(),
         *_sliding_tile(),
         *_real_video(),
+        *_eight_bits(),
         *_sliding_chunk(),
         *_split_k(),
         *_dispatch(),

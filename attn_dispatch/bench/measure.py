@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import attn_dispatch
+from attn_dispatch._contract.approximation import Quantization
 from attn_dispatch.bench import host, timing, verify
 from attn_dispatch.bench.peers import PEERS
 from attn_dispatch.bench.peers.base import DeclinedError, Runner
@@ -53,6 +54,16 @@ def make_inputs(job: Job, mode: str) -> Inputs:
     return inputs
 
 
+def _with_stated_error(runner: Runner, op: str, call: Inputs) -> Runner:
+    chosen = attn_dispatch.explain(op, **call).forward
+    if not (chosen and chosen.kernel and chosen.kernel.permission):
+        return runner
+    # A rule that is a function needs all queries at once, which fit no card at these sizes.
+    rule = chosen.kernel.error_rule
+    stated = rule if isinstance(rule, Quantization) else None
+    return replace(runner, approximate=True, error_rule=stated)
+
+
 def make_runner(job: Job, mode: str, inputs: Inputs) -> Runner:
     """The contender, ready to run. Raises `DeclinedError` or `NoBackendError` if it will not."""
     op, shape = job.workload.op, job.workload.shape
@@ -66,7 +77,9 @@ def make_runner(job: Job, mode: str, inputs: Inputs) -> Runner:
         backend = {} if job.contender == AUTO else {"backend": job.contender}
         call: Any = attn_dispatch.call
         runner = Runner(partial(call, op, **inputs, **backend))
-    return Runner(timing.captured(runner.forward)) if mode == REPLAY else runner
+        if inputs.get("allow_8bit"):
+            runner = _with_stated_error(runner, op, inputs | backend)
+    return replace(runner, forward=timing.captured(runner.forward)) if mode == REPLAY else runner
 
 
 def _training(job: Job, inputs: Inputs, runner: Runner) -> Callable[[], tuple[Tensor, ...]]:
@@ -116,7 +129,8 @@ def _checked(job: Job, row: Row, inputs: Inputs) -> tuple[Row, Runner | None]:
     runner = make_runner(job, row.mode, inputs)
     if job.contender != NO_OP:
         error = verify.check(job.workload.shape, inputs, runner, gradients=row.mode in TRAINING)
-        row = replace(row, error=error)
+        approximate = runner.approximate if inputs.get("allow_8bit") else None
+        row = replace(row, error=error, approximate=approximate)
     return row, runner
 
 

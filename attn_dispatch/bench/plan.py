@@ -13,7 +13,16 @@ from attn_dispatch._select import registry
 from attn_dispatch.bench.peers import PEERS
 from attn_dispatch.bench.results import AUTO, RENAMED_PEERS
 from attn_dispatch.bench.shapes import DTYPES, Shape
-from attn_dispatch.bench.workloads import DENSE, HOST, HOST_GRAD, NO_OP, TRAIN, WORKLOADS, Workload
+from attn_dispatch.bench.workloads import (
+    DENSE,
+    HOST,
+    HOST_GRAD,
+    NO_OP,
+    SIXTEEN_BITS,
+    TRAIN,
+    WORKLOADS,
+    Workload,
+)
 from attn_dispatch.plugin import InvalidInputError
 
 _MOST_HEADS = 2**16
@@ -95,9 +104,11 @@ def reshaped(shape: Shape, settings: Sequence[str]) -> Shape:
 
 def _custom(base: Workload, settings: Sequence[str], device: str) -> Workload:
     peers = [name for (op, name), peer in PEERS.items() if op == base.op and device in peer.devices]
-    peers = list(base.peers) if base.in_turns else [name for name in peers if name not in DENSE]
+    shape = reshaped(base.shape, settings)
+    unwanted = DENSE if getattr(shape, "allow_8bit", False) else (*DENSE, SIXTEEN_BITS)
+    peers = list(base.peers) if base.in_turns else [name for name in peers if name not in unwanted]
     name = f"{base.name},{','.join(settings)}"
-    return Workload(name, reshaped(base.shape, settings), tuple(peers), base.modes, base.turns)
+    return Workload(name, shape, tuple(peers), base.modes, base.turns)
 
 
 def choose_workloads(

@@ -42,6 +42,8 @@ class Row:
     """For `AUTO`, the backends chosen. Without `ms`, that backend's own row is the measurement."""
     run: int = 0
     """Its index in `Results.runs`."""
+    approximate: bool | None = None
+    """Where the workload allows 8 bits: whether the contender used them."""
 
     @property
     def key(self) -> tuple[str, str, str, str]:

@@ -96,6 +96,10 @@ class Floyd(Shape):
         return inputs
 
 
+def _permission(allow_8bit: bool) -> Inputs:
+    return {"allow_8bit": True} if allow_8bit else {}
+
+
 def _top_blocks(scores: Tensor, count: int) -> Tensor:
     chosen = scores.topk(count, dim=-1).indices
     return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, chosen, True)
@@ -114,6 +118,7 @@ class BlockSparse(Shape):
     top_k: int = 8
     block_size: int = 64
     min_keys: int = 0
+    allow_8bit: bool = False
 
     def _draw(self, draw: Draw) -> Inputs:
         inputs = draw.qkv(self.batch, self.heads, self.blocks * self.block_size, self.head_size)
@@ -124,7 +129,7 @@ class BlockSparse(Shape):
         if self.min_keys:
             sizes = draw.integers(self.min_keys, self.block_size, self.blocks)
             inputs["kv_block_sizes"] = sizes[None]
-        return inputs
+        return inputs | _permission(self.allow_8bit)
 
 
 @dataclass(frozen=True)
@@ -139,6 +144,7 @@ class SmoothVideo(Shape):
 
     canvas: Triple = (21, 30, 52)
     top_k: int = 125
+    allow_8bit: bool = False
 
     def _draw(self, draw: Draw) -> Inputs:
         edges = [(side - torch.arange(0, side, 4)).clamp(max=4) for side in self.canvas]
@@ -154,7 +160,8 @@ class SmoothVideo(Shape):
             blocks = inputs[name].unflatten(2, (-1, 64)).add_(field.to(draw.dtype))
             means.append(blocks.mean(3, dtype=torch.float32))
         mask = _top_blocks(means[0] @ means[1].mT, self.top_k)
-        return {**inputs, "block_mask": mask, "block_size": 64, "kv_block_sizes": sizes[None]}
+        inputs.update(block_mask=mask, block_size=64, kv_block_sizes=sizes[None])
+        return inputs | _permission(self.allow_8bit)
 
 
 @dataclass(frozen=True)
@@ -173,6 +180,7 @@ class SlidingTile(Shape):
     order: str = "tile"
     text_first: bool = False
     heads_inside: bool = False
+    allow_8bit: bool = False
 
     def upstream(self, device: str, like: Tensor) -> Tensor:
         return self._tensor(Draw(device, like.dtype, seed=1))
@@ -191,6 +199,7 @@ class SlidingTile(Shape):
             "window": self.windows[0] if len(self.windows) == 1 else self.windows,
             "order": self.order,
             "text_first": self.text_first,
+            **_permission(self.allow_8bit),
         }
 
 

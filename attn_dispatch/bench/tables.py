@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from attn_dispatch.bench.bars import HIGHER_IS_BETTER, Verdict
 from attn_dispatch.bench.results import AUTO, Results, Row
-from attn_dispatch.bench.workloads import DENSE, YARDSTICKS
+from attn_dispatch.bench.workloads import DENSE, SIXTEEN_BITS, YARDSTICKS
 
 
 class Table(NamedTuple):
@@ -101,6 +101,25 @@ def measurements(results: Results, op: str) -> Table:
             )
         )
     return Table(("Workload", "Mode", "Contender", "Time", "Rate", "Memory", "vs peers"), cells)
+
+
+def errors_beside_speed(results: Results) -> Table:
+    """The timed rows of the workloads that allow 8 bits."""
+    cells: list[tuple[str, ...]] = []
+    for row in results.rows:
+        if row.approximate is None or row.ms is None:
+            continue
+        exact = results.find(*row.key[:3], SIXTEEN_BITS)
+        gain = f"{exact.ms / row.ms:.2f}x" if exact and exact.ms else ""
+        place = (
+            row.op,
+            f"{row.workload} {row.mode}",
+            row.contender,
+            "8" if row.approximate else "16",
+        )
+        cells.append((*place, _time(row.ms), _rate(row), gain, f"{row.error:.4f}"))
+    header = ("Op", "Workload", "Contender", "Bits", "Time", "Rate", "vs 16-bit", "Relative error")
+    return Table(header, cells)
 
 
 def absences(results: Results) -> Table:

@@ -13,16 +13,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_dispatch._contract.approximation import Quantization
 from attn_dispatch._contract.tensors import is_quantized
 from attn_dispatch.bench.peers.base import Runner
 from attn_dispatch.bench.shapes import Inputs, Shape
 from attn_dispatch.ops import floyd
+from attn_dispatch.testing._accuracy import Expected, assert_accurate
+from attn_dispatch.testing._quantization import quantization_bounds
 
 SAMPLED_QUERIES = 49
 
 # Relative error, in norm. These catch a different function, not a lost bit: the peers are held to
 # them too, and the conformance suite is what bounds our own rounding.
 TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 5e-3, torch.float32: 1e-4}
+# For a contender that multiplies in 8 bits and states no formats. All in e4m3 errs by about 0.055.
+UNSTATED_8_BITS = 0.1
 
 
 class WrongResultError(Exception):
@@ -47,7 +52,8 @@ def _floyd_sample(args: floyd.FloydArgs, batch: int, head: int) -> tuple[Tensor,
     return rows, floyd.dense(sample)[0].flatten(0, -2)
 
 
-def _attention_sample(shape: Shape, args: Any, batch: int, head: int) -> tuple[Tensor, Tensor]:
+def _one_head(args: Any, batch: int, head: int) -> Any:
+    """In fp64."""
     given = {name: value for name, value in args._asdict().items() if value is not None}
     kv_head = head // (args.q.shape[1] // args.k.shape[1])
     slabs = slice(None) if "page_table" in given else slice(batch, batch + 1)
@@ -66,16 +72,30 @@ def _attention_sample(shape: Shape, args: Any, batch: int, head: int) -> tuple[T
         own["block_mask"] = args.block_mask[batch, head][None, None]
     if isinstance(given.get("window"), tuple):
         own["window"] = args.window[head : head + 1]
-    rows = _pick(SAMPLED_QUERIES, args.q.shape[2], args.q.device)
-    dense: Any = shape.spec.dense
-    return rows, dense(args._replace(**own), rows)[0][0, 0]
+    return args._replace(**own)
 
 
 def _sample(shape: Shape, args: Any, batch: int, head: int) -> tuple[Tensor, Tensor]:
     """Some queries of one head, as flat indices, and their exact outputs."""
     if isinstance(args, floyd.FloydArgs):
         return _floyd_sample(args, batch, head)
-    return _attention_sample(shape, args, batch, head)
+    rows = _pick(SAMPLED_QUERIES, args.q.shape[2], args.q.device)
+    dense: Any = shape.spec.dense
+    return rows, dense(_one_head(args, batch, head), rows)[0][0, 0]
+
+
+def _check_stated(rule: Quantization, head: Any, rows: Tensor, got: Tensor, exact: Tensor) -> None:
+    """The conformance suite's rule, on the sampled queries of one head."""
+    bounds = quantization_bounds(rule, head, rows)
+    # The exact result, rounded, stands in for the plain formula, which only makes it stricter.
+    exact = exact[None, None]
+    expected = Expected(
+        exact, exact.to(got.dtype), None, got.dtype, 0, bounds.out, bounds.typical_out
+    )
+    try:
+        assert_accurate("out", got[None, None], expected)
+    except AssertionError as error:
+        raise WrongResultError(str(error)) from None
 
 
 def _relative_error(got: Tensor, expected: Tensor) -> float:
@@ -101,6 +121,10 @@ def check(shape: Shape, inputs: Inputs, runner: Runner, *, gradients: bool) -> f
     got = torch.stack([out[place].flatten(0, -2)[rows] for place in places])
     expected = torch.stack([exact for _, exact in samples])
     errors = {"out": _relative_error(got.detach().float(), expected.detach().float())}
+    if runner.error_rule is not None:
+        for place, (picked, exact), own in zip(places, samples, got, strict=True):
+            _check_stated(runner.error_rule, _one_head(args, *place), picked, own, exact)
+        return errors["out"]
     if gradients:
         leaves = shape.leaves(inputs)
         upstream = torch.randn(got.shape, generator=torch.Generator().manual_seed(1)).to(got)
@@ -113,7 +137,8 @@ def check(shape: Shape, inputs: Inputs, runner: Runner, *, gradients: bool) -> f
     # Each contender draws its own dropout pattern, which shows as noise of a known size.
     dropout = inputs.get("dropout_p", 0.0)
     noise = math.sqrt(dropout / (1 - dropout))
-    least, most = noise / 2, 2 * noise + TOLERANCE[got.dtype]
+    tolerance = UNSTATED_8_BITS if runner.approximate else TOLERANCE[got.dtype]
+    least, most = noise / 2, 2 * noise + tolerance
     for name, error in errors.items():
         if not least <= error <= most:
             raise WrongResultError(

@@ -59,7 +59,10 @@ DENSE_CUDNN = "dense-cudnn"
 DENSE_CPU = "dense-sdpa"
 DENSE = (DENSE_CUDNN, DENSE_CPU)
 """Unmasked attention on the same tensors. It does more work, so rates are compared, not times."""
-YARDSTICKS = (NO_OP, BARE_KERNEL, KERNEL_WITH_OUTPUTS, *DENSE)
+SIXTEEN_BITS = "16-bit"
+"""Our own automatic choice without `allow_8bit`."""
+YARDSTICKS = (NO_OP, BARE_KERNEL, KERNEL_WITH_OUTPUTS, *DENSE, SIXTEEN_BITS)
+CUDNN_FP8 = "cudnn-fp8"
 
 COMPILED_FLOYDNET = ("floydnet-compiled",)
 FLOYDNET = ("floydnet", *COMPILED_FLOYDNET)
@@ -155,6 +158,22 @@ _REAL_VIDEO = tuple(
     }.items()
 )
 
+
+def _in_8_bits(base: Workload, *peers: str) -> Workload:
+    allowed = base.variant("8bit", (SIXTEEN_BITS, *peers), allow_8bit=True)
+    return replace(allowed, modes=(FORWARD,), turns=True)
+
+
+# cuDNN's FP8 kernel takes only whole blocks and rows of one length.
+_BLOCKS_720P = _BLOCK_SPARSE[2]
+_EIGHT_BITS = (
+    _in_8_bits(_BLOCKS_720P, CUDNN_FP8),
+    _in_8_bits(_BLOCKS_720P.variant("b128", blocks=600, top_k=60, block_size=128), CUDNN_FP8),
+    _in_8_bits(_BLOCK_SPARSE[3]),
+    _in_8_bits(_TILE_ORDER[0], CUDNN_FP8),
+    *map(_in_8_bits, _REAL_VIDEO[:4]),
+)
+
 _VIL = Workload(
     "vil",
     SlidingChunk(batch=64, heads=3, head_size=32, grid=(56, 56), window=7),
@@ -229,6 +248,7 @@ WORKLOADS: dict[str, tuple[Workload, ...]] = {
         *_TILE_ORDER,
         *(workload.variant("raster", order="raster") for workload in _TILE_ORDER),
         *_REAL_VIDEO,
+        *_EIGHT_BITS,
         *_SLIDING_CHUNK,
         *_CACHES,
         *_DECODING_OPTIONS,

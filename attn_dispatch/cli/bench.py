@@ -50,6 +50,7 @@ def blank_results(device: str, command: str) -> Results:
 def _print(results: Results) -> None:
     ops = dict.fromkeys(row.op for row in results.rows)
     shown = {f"{op} on {results.device}": tables.measurements(results, op) for op in ops}
+    shown["With 8 bits allowed"] = tables.errors_beside_speed(results)
     shown["No figure"] = tables.absences(results)
     shown["Bars"] = tables.bars(v for v in bars.verdicts(results) if v.value is not None)
     for title, (header, rows) in shown.items():

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch.plugin import SplitKArgs
+from attn_dispatch.plugin import Quantization, SplitKArgs
 
 
 class DeclinedError(Exception):
@@ -24,6 +24,10 @@ class Runner:
     # For a peer that works on its own copies of q, k and v, with token i taken from order[i].
     leaves: Sequence[Tensor] = ()
     order: Tensor | None = None
+    approximate: bool = False
+    """It multiplies in 8 bits."""
+    error_rule: Quantization | None = None
+    """In which formats, if it says so."""
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,7 @@ def _eight_bits(args: Any) -> Runner:
     if (args.q.dtype, args.q.shape[3]) != (torch.bfloat16, 128):
         raise DeclinedError("it takes only bf16 and head size 128")
     forward = api.block_sparse_attention_fp8_forward
-    return blocks.runner(partial(_out, forward, *blocks.qkv, **_pattern(blocks)))
+    return Runner(partial(_out, forward, *blocks.qkv, **_pattern(blocks)), approximate=True)
 
 
 _OPS = ("block_sparse", "sliding_tile")

@@ -1,0 +1,62 @@
+"""Workloads that allow 8 bits: who is held to which error, and what is recorded."""
+
+import dataclasses
+import runpy
+from pathlib import Path
+
+import pytest
+from eight_bits import Emulation
+from helpers import backend
+
+from attn_dispatch.bench import results, tables
+from attn_dispatch.bench.measure import measure
+from attn_dispatch.bench.plan import make_jobs
+from attn_dispatch.bench.results import Results, Row, Run
+from attn_dispatch.bench.shapes import BlockSparse, SlidingTile
+from attn_dispatch.bench.workloads import FORWARD, SIXTEEN_BITS, Workload
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+BLOCKS = BlockSparse(heads=2, blocks=4, top_k=2, min_keys=9, allow_8bit=True)
+TILES = SlidingTile(canvas=(3, 5, 19), tile=(2, 4, 8), order="raster", text=5, allow_8bit=True)
+
+
+def rows_of(shape, narrow):
+    workload = Workload("small", shape, (SIXTEEN_BITS,), (FORWARD,), turns=True)
+    with backend("narrow", narrow):
+        (job,) = make_jobs([workload], "cpu", ["narrow", "reference", SIXTEEN_BITS])
+        return {row.contender: row for row in measure(job, FORWARD, 0.001)}
+
+
+@pytest.mark.parametrize("shape", [BLOCKS, TILES], ids=["blocks", "tiles"])
+def test_each_row_has_its_error_and_says_whether_it_used_8_bits(shape, tmp_path):
+    rows = rows_of(shape, Emulation().kernel(shape.spec.name))
+    assert rows["narrow"].approximate and 0.03 < rows["narrow"].error < 0.045
+    for name in ("reference", SIXTEEN_BITS):
+        assert rows[name].approximate is False and rows[name].error < 0.01
+    saved = Results("cpu", "CPU", [Run("", "", {}, ["narrow"])], list(rows.values()))
+    saved.save(tmp_path / "results.json")
+    table = tables.errors_beside_speed(results.load(tmp_path / "results.json"))
+    assert [cells[2:4] for cells in table.rows] == [
+        (n, "8" if n == "narrow" else "16") for n in rows
+    ]
+
+
+@pytest.mark.parametrize(
+    ("levels", "stated", "reason"), [(7, True, "its rule makes"), (7, False, "outside 0 to 0.1")]
+)
+def test_a_kernel_that_errs_too_much_gets_no_time(levels, stated, reason):
+    narrow = Emulation(levels=levels).kernel("block_sparse")
+    row = rows_of(BLOCKS, narrow if stated else dataclasses.replace(narrow, error_rule=None))
+    assert row["narrow"].ms is None and reason in row["narrow"].reason
+
+
+def test_the_page_gives_errors_beside_speed():
+    place = "sliding_tile", "wan-720p-8bit", FORWARD
+    rows = [
+        Row(*place, "sm90", ms=2.0, flops=16 * 10**11, error=0.0391, approximate=True),
+        Row(*place, SIXTEEN_BITS, ms=2.5, error=0.002, approximate=False),
+    ]
+    render = runpy.run_path(str(BENCHMARKS / "report.py"))["render"]
+    page = render([Results("cuda", "Card", [Run("", "", {}, ["sm90"])], rows)])
+    assert "| sm90 | 8 | 2.00 ms | 800 TFLOP/s | 1.25x | 0.0391 |" in page
+    assert "| sm90 | speed over 16-bit | ≥ 1.2x | 1.25x | holds |" in page
