@@ -1,7 +1,7 @@
 """Judges every kernel against a problem and picks one for each direction."""
 
 import operator
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
 from packaging.specifiers import SpecifierSet
@@ -149,6 +149,8 @@ def choose(
     elsewhere: bool = False,
 ) -> Choice:
     """`elsewhere` asks about another machine, whose software is taken to be installed."""
+    forwards: Sequence[Verdict]
+    backwards: Sequence[Verdict]
     forwards = [] if backward_only else _verdicts(problem, "forward", conditions, elsewhere)
     backwards = _verdicts(problem, "backward", conditions, elsewhere) if problem.gradients else []
     if problem.gradients:

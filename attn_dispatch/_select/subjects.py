@@ -1,9 +1,9 @@
 """Names a problem for a tuning table, so that calls of about the same cost share an entry."""
 
+import functools
 import math
 import numbers
-import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,11 +11,11 @@ from torch import Tensor
 
 from attn_dispatch._contract.device import Device
 from attn_dispatch._contract.kernel import Problem
-from attn_dispatch._contract.spec import OpSpec, TensorArg
+from attn_dispatch._contract.spec import OpSpec
 from attn_dispatch._select import registry
 from attn_dispatch._select.choice import Verdict
 from attn_dispatch._select.software import installed_version
-from attn_dispatch._select.table import Contender, Subject
+from attn_dispatch._select.table import Contender
 
 # Up to here an integer option is taken for a setting, and beyond it for a length.
 _LARGEST_SETTING = 64
@@ -29,13 +29,14 @@ def bucket(size: int) -> int:
     return power * 3 // 4 if size <= power * 3 // 4 else power
 
 
-def _tensor(arg: TensorArg, tensor: Tensor) -> str:
+@functools.lru_cache(maxsize=256)
+def _tensor(role: str, shape: tuple[int, ...], dtype: torch.dtype) -> str:
     exact = set()
-    if arg.role == "value":  # The head size, and the heads.
-        exact = {tensor.ndim - 1, 1} if tensor.ndim >= 4 else {tensor.ndim - 1}
-    sizes = [size if axis in exact else bucket(size) for axis, size in enumerate(tensor.shape)]
-    dtype = f":{tensor.dtype}".replace("torch.", "") if arg.role in ("value", "bias") else ""
-    return "x".join(map(str, sizes)) + dtype
+    if role == "value":  # The head size, and the heads.
+        exact = {len(shape) - 1, 1} if len(shape) >= 4 else {len(shape) - 1}
+    sizes = [size if axis in exact else bucket(size) for axis, size in enumerate(shape)]
+    suffix = f":{dtype}".replace("torch.", "") if role in ("value", "bias") else ""
+    return "x".join(map(str, sizes)) + suffix
 
 
 def _is_row(value: Any) -> bool:
@@ -57,7 +58,7 @@ def _option(value: Any) -> str:
         return ",".join(map(_option, value))
     # A window for each head: a video schedule has thousands of these, and few mean sizes.
     rows = set(map(_option, value))
-    mean = math.ceil(statistics.mean(map(math.prod, value)))
+    mean = math.ceil(sum(map(math.prod, value)) / len(value))
     return rows.pop() if len(rows) == 1 else f"mean:{bucket(mean)}"
 
 
@@ -71,7 +72,7 @@ def _words(spec: OpSpec[Any], problem: Problem) -> Iterator[str]:
         if arg and arg.role == "factor":
             yield name
         else:
-            yield f"{name}={_tensor(arg, value) if arg else _option(value)}"
+            yield f"{name}={_tensor(arg.role, value.shape, value.dtype) if arg else _option(value)}"
     yield from sorted(problem.options.difference(problem.args._fields))
     if problem.gradients:
         yield f"gradients={','.join(sorted(problem.gradients))}"
@@ -82,7 +83,7 @@ def _words(spec: OpSpec[Any], problem: Problem) -> Iterator[str]:
 def _layouts(spec: OpSpec[Any], args: Any) -> Iterator[str]:
     """For each tensor that is not in row-major order: its axes by stride, less the expanded."""
     for arg in spec.tensors:
-        if isinstance(tensor := getattr(args, arg.name), Tensor):
+        if isinstance(tensor := getattr(args, arg.name), Tensor) and not tensor.is_contiguous():
             axes = [axis for axis, size in enumerate(tensor.shape) if size > 1]
             order = sorted(filter(tensor.stride, axes), key=tensor.stride, reverse=True)
             if order != axes:
@@ -105,7 +106,8 @@ def contender(verdict: Verdict, catalog: registry.Catalog) -> Contender:
     return Contender(verdict.direction, verdict.label, tuple(sorted(versions.items())))
 
 
-def subject(problem: Problem, contenders: Iterable[Contender]) -> Subject:
+def name(problem: Problem) -> tuple[str, str, str]:
+    """The device, the problem and the layout of its `Subject`."""
     spec = registry.op_spec(problem.op)
-    words, layouts = " ".join(_words(spec, problem)), " ".join(_layouts(spec, problem.args))
-    return Subject(_model(problem.device), words, layouts, tuple(sorted(contenders)))
+    words, layouts = _words(spec, problem), _layouts(spec, problem.args)
+    return _model(problem.device), " ".join(words), " ".join(layouts)

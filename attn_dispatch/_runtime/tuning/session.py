@@ -19,9 +19,8 @@ from attn_dispatch._contract import checks
 from attn_dispatch._contract.errors import BackendWarning, InvalidInputError
 from attn_dispatch._contract.tensors import capturing
 from attn_dispatch._runtime.binding import Call
-from attn_dispatch._runtime.plan import Plan
+from attn_dispatch._runtime.plan import Plan, Saved
 from attn_dispatch._runtime.planning import find_plan
-from attn_dispatch._runtime.tuning.trial import Inconclusive, Saved, Trial
 from attn_dispatch._select import notices, registry, table_file
 from attn_dispatch._select.table import Entry, Subject, Table
 
@@ -157,6 +156,9 @@ def _warn(text: str) -> None:
 
 
 def _measure(plan: Plan, call: Call, args: Any, saved: Saved | None) -> None:
+    # Only a program that tunes pays for this import.
+    from attn_dispatch._runtime.tuning.trial import Inconclusive, Trial
+
     global _in_trial
     block, tuning, summary = _blocks[-1], plan.choice.tuning, plan.choice.summary
     assert tuning is not None

@@ -14,7 +14,7 @@ from attn_dispatch._contract.errors import describe, is_fault
 from attn_dispatch._contract.kernel import Result
 from attn_dispatch._contract.tensors import is_quantized
 from attn_dispatch._runtime.binding import Call
-from attn_dispatch._runtime.plan import Plan, Step
+from attn_dispatch._runtime.plan import Plan, Saved, Step
 from attn_dispatch._runtime.tuning import agreement, stopwatch
 from attn_dispatch._runtime.tuning.agreement import LSE, OUT, Sketches
 from attn_dispatch._select.choice import Verdict, pairs
@@ -27,8 +27,6 @@ _MOST_ELEMENTS_OF_UNKNOWN_COST = 1 << 22
 _MOST_ELEMENTS_FOR_ERROR_BOUNDS = 1 << 20
 _OUT_OF_MEMORY = "it ran out of memory"
 
-Saved = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
-"""The output, the LSE and their gradients."""
 _Runs = Mapping[Contender, Callable[[Plan], Any]]
 
 
