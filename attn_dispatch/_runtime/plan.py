@@ -23,7 +23,7 @@ from attn_dispatch._select import registry
 from attn_dispatch._select.choice import Choice, Verdict
 from attn_dispatch._select.override import Conditions
 
-Saved = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
+Saved = tuple[Tensor, Tensor, Tensor, Tensor | None]
 """The output, the LSE and their gradients."""
 _Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 _new_tuple = tuple.__new__

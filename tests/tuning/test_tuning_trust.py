@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from eight_bits import Emulation
 from helpers import backend, kernel, sample
 
 import attn_dispatch as ad
@@ -118,6 +119,39 @@ def test_gradients_that_cancel_and_rows_out_of_range_raise_no_alarm(field, qkv):
     field.add("lossy", 1.0, after=lambda p, a, result: result.out[:, :, 0].mul_(2))
     bias = torch.tensor([[-1e9], [0.0]])
     assert tuned("split_k", *qkv(), bias=bias).backend == "lossy"
+
+
+def rounding_backward(problem, args, result, upstream, grads):
+    """As fast kernels do it: from the rounded output, and with rounded gradients of the scores."""
+    q, k, v, out, grad_out = (t.float() for t in (*args[:3], result.out, upstream.out))
+    weights = (q @ k.mT * args.scale - result.lse[..., None]).exp()
+    grad_scores = weights * (grad_out @ v.mT - (grad_out * out).sum(-1, keepdim=True))
+    grad_scores = grad_scores.to(args.q.dtype).float() * args.scale
+    grads["q"].copy_(grad_scores @ k)
+    grads["k"].copy_(grad_scores.mT @ q)
+    grads["v"].copy_(weights.mT @ grad_out)
+
+
+def channels(first, others):
+    return torch.tensor([first] * 2 + [others] * 62)
+
+
+UNEVEN = {
+    "offsets": lambda q, k, v: (q / 10, k + 5, v + 5),
+    "a bias in the keys": lambda q, k, v: (q * channels(0.02, 1), k + channels(200, 0), v),
+    "large channels": lambda q, k, v: (q / channels(30, 1), k * channels(30, 1), v),
+}
+
+
+@pytest.mark.parametrize("data", UNEVEN)
+def test_roundings_that_uneven_data_magnifies_raise_no_alarm(field, data):
+    normal = torch.randn(3, 1, 2, 256, 64, generator=torch.Generator().manual_seed(0))
+    q, k, v = (tensor.bfloat16() for tensor in UNEVEN[data](*normal))
+    mask = torch.ones(2, 4, 4, dtype=torch.bool)
+    backward = kernel("block_sparse", "backward", run=rounding_backward)
+    with backend("fast", Emulation().kernel("block_sparse"), backward):
+        assert tuned("block_sparse", q, k, v, mask, allow_8bit=True).backend == "fast"
+        assert tuned("block_sparse", q.requires_grad_(), k, v, mask).backward_backend == "fast"
 
 
 @pytest.mark.parametrize("case", ["padded_batch", "bias"])

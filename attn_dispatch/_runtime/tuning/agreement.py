@@ -21,8 +21,9 @@ LARGEST_LOGIT = 1e4
 """Where the accuracy rule's range ends."""
 
 _PROJECTIONS = 8
-_ELEMENTS_AT_ONCE = 1 << 24
+_ELEMENTS_AT_ONCE = 1 << 23
 _LOOSEST = 0.5
+_MOST_LEVERAGE = 100.0  # Padding may hold any number.
 _EIGHT_BITS = Quantization(
     queries_and_keys=torch.float8_e4m3fn, weights=torch.float8_e4m3fn, values=torch.float8_e4m3fn
 )
@@ -73,6 +74,27 @@ def largest_logit(lse: Tensor) -> float:
     return float(lse.nan_to_num(0, 0, 0).masked_fill(beyond_the_range(lse), 0).abs().max())
 
 
+def _extent(tensor: Tensor) -> tuple[float, float]:
+    """The root mean square of the rows' lengths, and the largest element. Padding may be NaN."""
+    length = peak = 0.0
+    for piece in _pieces(tensor) if tensor.numel() else ():
+        piece = piece.to(accumulation_dtype(piece.dtype)).nan_to_num(0, 0, 0)
+        length = math.hypot(length, float(vector_norm(piece)))
+        peak = max(peak, float(vector_norm(piece, math.inf)))
+    return length / math.sqrt(max(math.prod(tensor.shape[:-1]), 1)), peak
+
+
+def gradient_terms(spec: OpSpec[Any], args: Any, out: Tensor, grad_out: Tensor) -> float:
+    """The size of the terms of a gradient's row, whose roundings stay where the terms cancel.
+
+    They do wherever keys or values share an offset, as after a projection with a bias.
+    """
+    scoring = (getattr(args, name) for name in spec.names("value") if not name.startswith("v"))
+    longest = max((_extent(tensor)[0] for tensor in scoring if tensor is not None), default=0.0)
+    leverage = max(1.0, min(_MOST_LEVERAGE, abs(getattr(args, "scale", 1.0)) * longest))
+    return leverage * _extent(out)[0] * _extent(grad_out)[0] / math.sqrt(max(out.shape[-1], 1))
+
+
 class Allowance(NamedTuple):
     relative: float
     out: float = 0.0
@@ -102,12 +124,17 @@ def allowance(
         bounds = rule(args._replace(**values))
         out, lse = (float(bound.nan_to_num(0, 0, 0).max()) for bound in bounds[:2])
         length = math.sqrt(spec.result_shape(args._asdict())[-1])
-        return Allowance(min(relative, _LOOSEST), 2 * out * length, lse)
+        return Allowance(min(_LOOSEST, relative), 2 * out * length, lse)
     if rule is not None:  # A function may hold all scores in fp64, which only small calls afford.
         formats = rule if isinstance(rule, Quantization) else _EIGHT_BITS
         relative += (_step(formats.weights) + _step(formats.values)) / 2
         relative += _step(formats.queries_and_keys) * logit / 8
-    return Allowance(min(relative, _LOOSEST))
+        if not formats.queries_and_keys.is_floating_point:
+            # One large channel sets the step of all, and need not show in the scores.
+            (q_length, q_peak), (k_length, k_peak) = _extent(args.q), _extent(args.k)
+            spread = abs(args.scale) * (q_peak * k_length + k_peak * q_length)
+            relative += spread / torch.iinfo(formats.queries_and_keys).max / 2
+    return Allowance(min(_LOOSEST, relative))
 
 
 def _sizes(rows: Tensor) -> tuple[float, float]:
@@ -143,7 +170,3 @@ def difference(
             if not error <= factor * allowed.relative * size + extra:
                 return f"{name} differs by {error:.2g}, where its size is {size:.2g}"
     return ""
-
-
-def size_of(tensor: Tensor) -> float:
-    return _sizes(sketch(tensor))[0]

@@ -170,7 +170,7 @@ class Trial:
         out, lse, _ = next(iter(results.values()))
         self.logit = agreement.largest_logit(lse)
         if self.saved is not None:
-            upstream, least = self.saved[2:], 0.0
+            upstream = self.saved[2:]
         else:
             # The true gradient comes only after the forward has been chosen.
             unjudged = agreement.beyond_the_range(lse)
@@ -178,7 +178,7 @@ class Trial:
                 _random_like(lse).masked_fill_(unjudged, 0) if self.plan.returns_lse else None
             )
             upstream = _random_like(out).masked_fill_(unjudged[..., None], 0), grad_lse
-            least = agreement.size_of(out) / 4
+        least = agreement.gradient_terms(self.plan.spec, self.args, out, upstream[0]) / 2
 
         def backward_after(result: Result, plan: Plan) -> Mapping[str, Tensor]:
             return plan.backward(self.args, result, *upstream)
