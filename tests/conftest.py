@@ -7,6 +7,7 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ.pop("ATTN_DISPATCH_TUNING", None)  # The tests expect the default choices.
 
 
 def pytest_collection_modifyitems(items):
