@@ -1,6 +1,7 @@
 """FastVideo's functions that are given their blocks, as a map or as lists.
 
 Each returns the output and attn_dispatch's LSE: the natural logarithm, `[B,H,Sq]`.
+`allow_8bit` goes to the op.
 """
 
 import torch
@@ -10,10 +11,17 @@ import attn_dispatch as ad
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, tokens: int
+    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, tokens: int, allow_8bit: bool
 ) -> tuple[Tensor, Tensor]:
     out, lse = ad.block_sparse(
-        q, k, v, block_map.bool(), kv_block_sizes=sizes, block_size=tokens, return_lse=True
+        q,
+        k,
+        v,
+        block_map.bool(),
+        kv_block_sizes=sizes,
+        block_size=tokens,
+        allow_8bit=allow_8bit,
+        return_lse=True,
     )
     return out, lse
 
@@ -31,9 +39,9 @@ def mismatch(q: Tensor, k: Tensor, v: Tensor, expected: str) -> ad.InvalidInputE
 
 
 def _attend_bshd(
-    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, tokens: int
+    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, tokens: int, allow_8bit: bool
 ) -> tuple[Tensor, Tensor]:
-    out, lse = _attend(*heads_first(q, k, v), block_map, sizes, tokens)
+    out, lse = _attend(*heads_first(q, k, v), block_map, sizes, tokens, allow_8bit)
     return out.transpose(1, 2).contiguous(), lse
 
 
@@ -56,18 +64,31 @@ def _key_blocks(k: Tensor, sizes: Tensor) -> int:
 
 
 def block_sparse_attn(
-    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, variable_block_sizes: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_map: Tensor,
+    variable_block_sizes: Tensor,
+    *,
+    allow_8bit: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Attention between the 64-token blocks that `block_map` chooses (nonzero = attend).
 
     Returns the output and attn_dispatch's LSE: the natural logarithm, `[B,H,Sq]`.
     """
     tokens = _tokens_in_block(k, block_map.shape[-1] if block_map.ndim else 0)
-    return _attend(q, k, v, block_map, variable_block_sizes, tokens)
+    return _attend(q, k, v, block_map, variable_block_sizes, tokens, allow_8bit)
 
 
 def block_sparse_attn_from_indices(
-    q: Tensor, k: Tensor, v: Tensor, q2k_idx: Tensor, q2k_num: Tensor, variable_block_sizes: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q2k_idx: Tensor,
+    q2k_num: Tensor,
+    variable_block_sizes: Tensor,
+    *,
+    allow_8bit: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`block_sparse_attn`, with a list of distinct key blocks for each query block.
 
@@ -94,7 +115,9 @@ def block_sparse_attn_from_indices(
             "A row of `q2k_idx` does not start with as many blocks as `q2k_num` says; expected "
             f"distinct numbers from 0 to {blocks - 1}."
         )
-    return block_sparse_attn(q, k, v, block_map.to(q.device), variable_block_sizes)
+    return block_sparse_attn(
+        q, k, v, block_map.to(q.device), variable_block_sizes, allow_8bit=allow_8bit
+    )
 
 
 def block_sparse_attn_128(
@@ -103,9 +126,13 @@ def block_sparse_attn_128(
     v: Tensor,
     logical_block_map_128: Tensor,
     logical_variable_block_sizes_128: Tensor,
+    *,
+    allow_8bit: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`block_sparse_attn` with blocks of 128 tokens."""
-    return _attend(q, k, v, logical_block_map_128, logical_variable_block_sizes_128, 128)
+    return _attend(
+        q, k, v, logical_block_map_128, logical_variable_block_sizes_128, 128, allow_8bit
+    )
 
 
 def block_sparse_attn_256(
@@ -114,9 +141,13 @@ def block_sparse_attn_256(
     v: Tensor,
     logical_block_map_256: Tensor,
     logical_variable_block_sizes_256: Tensor,
+    *,
+    allow_8bit: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`block_sparse_attn` with blocks of 256 tokens."""
-    return _attend(q, k, v, logical_block_map_256, logical_variable_block_sizes_256, 256)
+    return _attend(
+        q, k, v, logical_block_map_256, logical_variable_block_sizes_256, 256, allow_8bit
+    )
 
 
 def block_sparse_attn_128_bshd(
@@ -125,9 +156,13 @@ def block_sparse_attn_128_bshd(
     v: Tensor,
     logical_block_map_128: Tensor,
     logical_variable_block_sizes_128: Tensor,
+    *,
+    allow_8bit: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`block_sparse_attn_128` on `[B,S,H,D]`, as the output is. The LSE stays `[B,H,Sq]`."""
-    return _attend_bshd(q, k, v, logical_block_map_128, logical_variable_block_sizes_128, 128)
+    return _attend_bshd(
+        q, k, v, logical_block_map_128, logical_variable_block_sizes_128, 128, allow_8bit
+    )
 
 
 def block_sparse_attn_256_bshd(
@@ -136,6 +171,10 @@ def block_sparse_attn_256_bshd(
     v: Tensor,
     logical_block_map_256: Tensor,
     logical_variable_block_sizes_256: Tensor,
+    *,
+    allow_8bit: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`block_sparse_attn_256` on `[B,S,H,D]`, as the output is. The LSE stays `[B,H,Sq]`."""
-    return _attend_bshd(q, k, v, logical_block_map_256, logical_variable_block_sizes_256, 256)
+    return _attend_bshd(
+        q, k, v, logical_block_map_256, logical_variable_block_sizes_256, 256, allow_8bit
+    )

@@ -45,6 +45,8 @@ def sliding_tile_attention(
     text_length: int,
     has_text: bool = True,
     seq_shape: str = "30x48x80",
+    *,
+    allow_8bit: bool = False,
 ) -> Tensor:
     """Sliding tile attention over `[B,H,S,D]`: the video in (6, 8, 8) tiles, then any text.
 
@@ -53,6 +55,7 @@ def sliding_tile_attention(
         text_length: How many of the tokens after the video are valid.
         seq_shape: Any canvas, as "TxHxW". Where the tile does not divide it, the edge tiles are
             short and unpadded, as in `VideoTiles.order`.
+        allow_8bit: Lets a forward without gradients multiply in 8 bits, if its kernel can.
     """
     canvas = _canvas(seq_shape)
     video = math.prod(canvas)
@@ -71,6 +74,7 @@ def sliding_tile_attention(
         "tile": _SLIDING_TILE,
         "window": _odd_windows(window_size),
         "text_len": text_length if has_text else None,
+        "allow_8bit": allow_8bit,
     }
     out: Tensor
     if all(size % step == 0 for size, step in zip(canvas, _SLIDING_TILE, strict=True)):
@@ -116,6 +120,8 @@ def video_sparse_attn(
     topk: int,
     block_size: int | Sequence[int] = 64,
     compress_attn_weight: Tensor | None = None,
+    *,
+    allow_8bit: bool = False,
 ) -> Tensor:
     """Attention between block means, plus token attention to each block's `topk` best blocks.
 
@@ -125,6 +131,8 @@ def video_sparse_attn(
         block_size: A tile's `(t, h, w)`. An int is the edge of a cubic tile, or else the tokens
             in a block; the number of blocks tells which.
         compress_attn_weight: Multiplies the attention between means; broadcasts to `q`.
+        allow_8bit: Lets the token attention multiply in 8 bits where it needs no gradients. The
+            choice of blocks stays the same.
     """
     ranks_fit = q.ndim == k.ndim == 4 and v.shape == k.shape
     if not ranks_fit or (q.shape[:2], q.shape[3]) != (k.shape[:2], k.shape[3]):
@@ -142,7 +150,9 @@ def video_sparse_attn(
 
     # Both branches start from the blocked views, where the means' gradients need no expanding.
     q, k, v = (tensor.flatten(2, 3) for tensor in (q, k, v))
-    fine = ad.block_sparse(q, k, v, chosen, kv_block_sizes=kv_sizes, block_size=tokens)
+    fine = ad.block_sparse(
+        q, k, v, chosen, kv_block_sizes=kv_sizes, block_size=tokens, allow_8bit=allow_8bit
+    )
     fine = fine.unflatten(2, (-1, tokens))
     if compress_attn_weight is None:
         return torch.add(fine, coarse).flatten(2, 3)
@@ -159,12 +169,15 @@ def video_sparse_attn_bshd(
     topk: int,
     block_size: int | Sequence[int] = 64,
     compress_attn_weight: Tensor | None = None,
+    *,
+    allow_8bit: bool = False,
 ) -> Tensor:
     """`video_sparse_attn` on `[B,S,H,D]`, as the output and `compress_attn_weight` are."""
     tensors = heads_first(q, k, v)
     gate = None if compress_attn_weight is None else _gate(compress_attn_weight, q).transpose(1, 2)
     sizes = variable_block_sizes, q_variable_block_sizes
-    return video_sparse_attn(*tensors, *sizes, topk, block_size, gate).transpose(1, 2).contiguous()
+    out = video_sparse_attn(*tensors, *sizes, topk, block_size, gate, allow_8bit=allow_8bit)
+    return out.transpose(1, 2).contiguous()
 
 
 def _gate(weight: Tensor, q: Tensor) -> Tensor:

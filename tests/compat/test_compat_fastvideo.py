@@ -1,6 +1,7 @@
 import contextlib
 import copy
 import importlib
+import inspect
 import itertools
 import math
 import sys
@@ -372,13 +373,14 @@ def random_bf16(*shape):
 
 @pytest.mark.gpu
 def test_signatures(theirs, signature_of):
+    added = [("allow_8bit", inspect.Parameter.KEYWORD_ONLY, False)]
     for name in ("block_sparse_attn", "sliding_tile_attention", "video_sparse_attn"):
-        assert signature_of(getattr(ours, name)) == signature_of(getattr(theirs, name))
+        assert signature_of(getattr(ours, name)) == signature_of(getattr(theirs, name)) + added
     # Earlier releases lack some of the others.
     for name in set(ours.__all__) & set(vars(theirs) | vars(theirs.ops)):
         function = getattr(theirs, name, None) or getattr(theirs.ops, name)
         if callable(function):
-            assert signature_of(getattr(ours, name)) == signature_of(function)
+            assert signature_of(getattr(ours, name)) == signature_of(function) + added
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """`allow_8bit` bars no kernel, and reaches only a forward without gradients."""
 
 import contextlib
+import io
 
 import pytest
 import torch
@@ -64,6 +65,24 @@ def test_a_model_with_parameters_gets_it_only_where_autograd_is_off(op, compiled
             with mode():
                 model(call["q"])
             assert log == ([] if mode is contextlib.nullcontext else ["forward"])
+
+
+@pytest.mark.parametrize(
+    ("given", "grad", "used"), [(True, False, True), (False, False, False), (True, True, False)]
+)
+def test_an_exported_program_keeps_what_it_was_given(op, given, grad, used):
+    call, log, stored = sample(op, grad=grad), [], io.BytesIO()
+    tensors = {name: value for name, value in call.items() if torch.is_tensor(value)}
+
+    class Layer(torch.nn.Module):
+        def forward(self, tensors):
+            return ad.call(op, **call | tensors, allow_8bit=given)
+
+    torch.export.save(torch.export.export(Layer(), (tensors,)), stored)
+    program = torch.export.load(stored).module()
+    with backend("narrow", kernel(op, log=log, permission="allow_8bit")):
+        out = program(tensors)
+    assert (bool(log), out.requires_grad) == (used, grad)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import sharding as s
 import torch
+from helpers import backend, kernel
 from sharding import FLOYD_VALUES, R, compare
 
 import attn_dispatch as ad
@@ -119,6 +120,22 @@ def side_arguments():
     named |= {name: named[name].tolist() for name in ("kv_lens", "kv_starts", "page_table")}
     compare("split_k", named, {"q": 0})
     compare("split_k", named, {"k v": 0})
+
+
+def permission():
+    for op, axis in itertools.product(("sliding_tile", "block_sparse"), (0, 1, 2)):
+        named, log = s.distribute(getattr(s, op)(), {"q k v": axis}), []
+        with backend("narrow", kernel(op, log=log, permission="allow_8bit")):
+            ad.call(op, **named, allow_8bit=True)
+            with torch.no_grad():
+                ad.call(op, **named)
+                assert log == []
+                out = ad.call(op, **named, allow_8bit=True)
+        assert bool(log) == bool(out.to_local().numel())
+
+
+def test_a_permission_reaches_each_ranks_kernel_only_without_gradients(world):
+    world.run(permission)
 
 
 def test_broadcast_misplaced_and_literal_arguments(world):
