@@ -1,10 +1,12 @@
 """Workloads that allow 8 bits: who is held to which error, and what is recorded."""
 
 import dataclasses
+import importlib.util
 import runpy
 from pathlib import Path
 
 import pytest
+import torch
 from eight_bits import Emulation
 from helpers import backend
 
@@ -60,3 +62,17 @@ def test_the_page_gives_errors_beside_speed():
     page = render([Results("cuda", "Card", [Run("", "", {}, ["sm90"])], rows)])
     assert "| sm90 | 8 | 2.00 ms | 800 TFLOP/s | 1.25x | 0.0391 |" in page
     assert "| sm90 | speed over 16-bit | ≥ 1.2x | 1.25x | holds |" in page
+
+
+@pytest.mark.parametrize(("levels", "missed"), [(127, "DINOv2"), (15, "randn")])
+def test_the_error_script_holds_a_kernel_to_its_bars(levels, missed, tmp_path, capsys):
+    spec = importlib.util.spec_from_file_location("script", BENCHMARKS / "eight_bit_error.py")
+    spec.loader.exec_module(script := importlib.util.module_from_spec(spec))
+    script.KEYS = script.MANY_KEYS = 128
+    # Normal numbers meet the bar for synthetic inputs, but not that for real ones.
+    torch.save({"version": 1, "layers": {1: torch.randn(3, 1, 1, 99, 32)}}, tmp_path / "a.pt")
+    options = f"--backend narrow --device cpu --head-size 64 --load {tmp_path}/a.pt"
+    narrow = Emulation(levels=levels).kernel("block_sparse", name="8-bit")
+    with backend("narrow", narrow), pytest.raises(SystemExit, match=f"over the bar: {missed}"):
+        script.main(options.split())
+    assert ("| randn | 0.03" in capsys.readouterr().out) == (levels == 127)
