@@ -51,15 +51,41 @@ __device__ __forceinline__ RowPairs<kBlocks> lse_and_mean(const Graph& graph,
   return terms;
 }
 
+// How a cell holds the weights' gradients. Where one pivot has all the weight, its gradient and the
+// mean cancel, so the mean is subtracted before the rounding to 16 bits. In fp16 it is clamped and
+// the difference halved, so that whatever fitted before still fits.
+template <class T>
+struct Centring {
+  static constexpr bool kNarrow = std::is_same_v<T, half>;
+  static constexpr float kUnit = kNarrow ? 2 : 1, kLargestHalf = 65504;
+  float keep_scale, mean, centre;
+
+  __device__ __forceinline__ Centring(float mean, float keep_scale)
+      : keep_scale(keep_scale), mean(mean), centre(mean * fast_inverse(keep_scale)) {
+    if constexpr (kNarrow) centre = fminf(fmaxf(centre, -kLargestHalf), kLargestHalf);
+  }
+
+  __device__ __forceinline__ float held(float jk_term, float ij_term) const {
+    return fmaf(jk_term + ij_term, 1 / kUnit, centre * (-1 / kUnit));
+  }
+
+  // From what is held to a kept weight's gradient, less the mean.
+  __device__ __forceinline__ float less_mean(float held) const {
+    return fmaf(held, kUnit * keep_scale, fmaf(centre, keep_scale, -mean));
+  }
+};
+
 template <class T, int kBlocks>
 __device__ __forceinline__ void add_grad_weights(const BackwardExchange<kBlocks>& exchange,
-                                                 const Products<kBlocks>& ij) {
+                                                 const Products<kBlocks>& ij,
+                                                 const RowPairs<kBlocks>& terms, float keep_scale) {
   constexpr int kFirst = BackwardExchange<kBlocks>::kGradWeights;
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
+    const Centring<T> centring(terms.get(block).y, keep_scale);
     auto grads = unpack<T>(exchange.cell(block).template load<kFirst, PackedRow<kBlocks>>());
 #pragma unroll
-    for (int n = 0; n < 2 * kBlocks; ++n) grads[n] += ij.row(block)[n];
+    for (int n = 0; n < 2 * kBlocks; ++n) grads[n] = centring.held(grads[n], ij.row(block)[n]);
     exchange.cell(block).template store<kFirst>(pack<T>(grads));
   }
 }
@@ -69,31 +95,29 @@ template <class T, int kBlocks>
 __device__ __forceinline__ void differentiate(const Graph& graph, Cell<kBlocks> cell, int block,
                                               float2 terms, uint32_t seen, const Dropout& dropout) {
   using Words = BackwardExchange<kBlocks>;
-  const CommonFactor<T> scale{graph.call.scale}, keep_scale{graph.call.keep_scale};
   const float lse = terms.x, mean = terms.y;
+  const Centring<T> centring(mean, graph.call.keep_scale);
   auto grads = unpack<T>(cell.template load<Words::kGradWeights, PackedRow<kBlocks>>());
+#pragma unroll
+  for (float& grad : grads) grad = centring.less_mean(grad);
   uint32_t dropped = 0;
   if (dropout.active()) {
     dropout.draw<kBlocks>(block, [&](int n, bool kept) {
-      grads[n] = kept ? grads[n] * keep_scale.value : 0;
+      grads[n] = kept ? grads[n] : -mean;
       dropped |= uint32_t(!kept) << n;
     });
   }
-#pragma unroll
-  for (float& grad : grads) grad -= mean;
   auto weights = cell.template load<0, LaneRow<kBlocks>>();
   finish_scores<kBlocks>(graph, seen, block, weights,
                          [&](int n, float slope) { grads[n] *= slope; });
 #pragma unroll
   for (int n = 0; n < 2 * kBlocks; ++n) {
     weights[n] = fast_exp2(at_most(weights[n] - lse, 0) * kLog2E);
-    grads[n] = scale.on_weight(grads[n] * weights[n]);
+    grads[n] *= weights[n];
   }
   if (dropout.active()) {
 #pragma unroll
-    for (int n = 0; n < 2 * kBlocks; ++n) {
-      weights[n] = dropped >> n & 1 ? 0 : keep_scale.on_weight(weights[n]);
-    }
+    for (int n = 0; n < 2 * kBlocks; ++n) weights[n] = dropped >> n & 1 ? 0 : weights[n];
   }
   cell.template store<Words::kWeights>(pack<T>(weights));
   cell.template store<Words::kGradScores>(pack<T>(grads));
@@ -113,8 +137,7 @@ __device__ __forceinline__ void write_gradient(const AttnFloydCall& call, int gr
   const bool of_values = gradient == kOfValues;
   if (gradient != kOfKeys) weights = read((of_values ? Words::kWeights : Words::kGradScores) / 4);
   if (gradient != kOfQueries) weights = weights.transpose();
-  const CommonFactor<T> factor{of_values ? call.keep_scale : call.scale};
-  weighted_sums(weights, operand, factor, how, result);
+  weighted_sums<T>(weights, operand, of_values ? call.keep_scale : call.scale, how, result);
 }
 
 template <class T, int kBlocks>
@@ -198,7 +221,7 @@ __global__ void __launch_bounds__(32 * kBackwardWarps<kBlocks>, 1)
   const Loaded grad_out(graph.row_of(call.grad_out, K, kAgain));
   const auto terms = lse_and_mean<T>(graph, grad_out, out);
   const auto grads_ij = inner_products<T>(grad_out, Loaded(graph.row_of(call.v_ij, J, kLast)));
-  add_grad_weights<T>(exchange, grads_ij);
+  add_grad_weights<T>(exchange, grads_ij, terms, call.keep_scale);
   Visibility<kBlocks> visibility(graph);
   const Dropout dropout(graph);
   Loaded keys(graph.row_of(call.k_ij, J, kLast));

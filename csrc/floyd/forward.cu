@@ -29,9 +29,8 @@ __device__ __forceinline__ void clear_output_padding(const Graph& graph) {
 }
 
 // Turns the scores of one k into its weights. Returns their peak, and the sum below it.
-template <class T, size_t kCount>
-__device__ __forceinline__ float2 softmax(std::array<float, kCount>& scores,
-                                          CommonFactor<T> factor) {
+template <size_t kCount>
+__device__ __forceinline__ float2 softmax(std::array<float, kCount>& scores) {
   float peak = scores[0], total = 0;
 #pragma unroll
   for (float score : scores) peak = fmaxf(peak, score);
@@ -41,7 +40,7 @@ __device__ __forceinline__ float2 softmax(std::array<float, kCount>& scores,
   for (float& score : scores) total += score = fast_exp2((score - shift) * kLog2E);
   total = row_sum(total);
   // The total is at least 1, or else the row is empty.
-  const float inverse = factor.on_weight(fast_inverse(fmaxf(total, 1)));
+  const float inverse = fast_inverse(fmaxf(total, 1));
 #pragma unroll
   for (float& score : scores) score *= inverse;
   return {peak, total};
@@ -55,7 +54,6 @@ __global__ void __launch_bounds__(32 * kForwardWarps<kBlocks>, 1)
   const int I = graph.rows, K = graph.columns, J = graph.pivots;
   if (call.lengths.data) clear_output_padding(graph);
   if (!graph.has_row() && !graph.has_column()) return;
-  const CommonFactor<T> keep_scale{call.keep_scale};
   const ForwardExchange<kBlocks> exchange(graph);
 
   // As the column k: the jk term of the scores.
@@ -78,7 +76,7 @@ __global__ void __launch_bounds__(32 * kForwardWarps<kBlocks>, 1)
   for (int block = 0; block * kBlock < K; ++block) {
     auto scores = exchange.cell(block).template load<0, LaneRow<kBlocks>>();
     finish_scores<kBlocks>(graph, visibility.next(), block, scores, [](int, float) {});
-    statistics.set(block, softmax(scores, keep_scale));
+    statistics.set(block, softmax(scores));
     if (dropout.active()) {
       dropout.draw<kBlocks>(block, [&](int n, bool kept) { scores[n] = kept ? scores[n] : 0; });
     }
@@ -87,15 +85,15 @@ __global__ void __launch_bounds__(32 * kForwardWarps<kBlocks>, 1)
   statistics.for_own_rows([&](int k, float2 pair) {
     if (graph.has_row() && k < K) write_statistics(graph, k, pair.x + __logf(pair.y), pair.x);
   });
-  weighted_sums(exchange.row_weights(0), v_ij, keep_scale, Write::kSet,
-                graph.to_row_of(call.out, K, Use::kAgain));
+  weighted_sums<T>(exchange.row_weights(0), v_ij, call.keep_scale, Write::kSet,
+                   graph.to_row_of(call.out, K, Use::kAgain));
   publish_and_arrive();
 
   // As the column k again: the other term of the output.
   Loaded v_jk(graph.column_of(call.v_jk, J, Use::kLast));
   await_others();
-  weighted_sums(exchange.column_weights(0), v_jk, keep_scale, Write::kAdd,
-                graph.to_column_of(call.out, I));
+  weighted_sums<T>(exchange.column_weights(0), v_jk, call.keep_scale, Write::kAdd,
+                   graph.to_column_of(call.out, I));
   leave_together();
 }
 

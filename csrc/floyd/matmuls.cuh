@@ -73,20 +73,9 @@ __device__ __forceinline__ void row_products(const Operand<kBlocks>& left,
   for (float& sum : result) sum = __shfl_sync(~0u, sum, lane_row() / 2, 4);
 }
 
-// A factor that all sums of a result share. bf16 has the range to carry it in the weights, which
-// are fewer. fp16 has not.
-template <class T>
-struct CommonFactor {
-  static constexpr bool kInWeights = std::is_same_v<T, nv_bfloat16>;
-  float value;
-
-  __device__ __forceinline__ float on_weight(float x) const { return kInWeights ? x * value : x; }
-  __device__ __forceinline__ float on_sum(float x) const { return kInWeights ? x : x * value; }
-};
-
 template <class T, int kBlocks>
 __device__ __forceinline__ void weigh_panel(const Weights<kBlocks>& weights, Panel<kBlocks> values,
-                                            CommonFactor<T> factor, const PanelWriter<T>& writer) {
+                                            float factor, const PanelWriter<T>& writer) {
 #pragma unroll
   for (auto& block : values.words) {
 #pragma unroll
@@ -113,18 +102,19 @@ __device__ __forceinline__ void weigh_panel(const Weights<kBlocks>& weights, Pan
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
         const float2 sum = block == row ? sums[word].upper : sums[word].lower;
-        words[word] = pack<T>(factor.on_sum(sum.x), factor.on_sum(sum.y));
+        words[word] = pack<T>(factor * sum.x, factor * sum.y);
       }
       writer.write(block, words);
     }
   }
 }
 
-// Writes or adds weights . values. The weights of the values' padding must be 0.
+// Writes or adds factor * weights . values. The weights of the values' padding must be 0.
+// The factor stays out of the weights: rounded with it, a weight of 1 would no longer be exact.
 template <class T, int kBlocks>
 __device__ __forceinline__ void weighted_sums(const Weights<kBlocks>& weights,
-                                              Operand<kBlocks>& values, CommonFactor<T> factor,
-                                              Write how, const Slice& result) {
+                                              Operand<kBlocks>& values, float factor, Write how,
+                                              const Slice& result) {
 #pragma unroll 1
   for (int channel = 0;;) {
     weigh_panel(weights, values.panels[0], factor, PanelWriter<T>(how, result, channel));

@@ -84,10 +84,46 @@ def test_a_backward_over_some_pivots_takes_the_merged_result(dtype):
         torch.testing.assert_close(torch.cat([first[n], second[n]], axis), whole[n])
 
 
-@pytest.mark.xfail(reason="the dropout scale and the weights' gradients are rounded too often")
 def test_graphs_of_one_node_with_dropout_and_large_keys():
     outcome = run_cell(Cell("floyd", "random_498", "sm90", "cuda", "bfloat16", "backward"))
     assert outcome.status == "passed", outcome.reason
+
+
+def one_pivot(dtype):
+    """Every weight is 1, and the output is `v_ij`."""
+    call = floyd.operands(Maker(getattr(torch, dtype), "cuda"), 8, 2, 5, 7, 1)
+    return call | {"v_jk": torch.zeros_like(call["v_jk"])}
+
+
+@DTYPES
+def test_the_dropout_scale_is_not_rounded(dtype):
+    call = one_pivot(dtype)
+    out = ad.floyd(**call, dropout_p=0.15, backend="sm90")
+    scaled = (call["v_ij"].float() * (1 / 0.85)).to(out.dtype)
+    assert out.any()
+    assert torch.equal(out, scaled * out.any(-1, keepdim=True))
+
+
+@DTYPES
+@pytest.mark.parametrize("dropout_p", [0.0, 0.5])
+def test_a_lone_pivots_gradient_cancels_before_it_is_rounded(dtype, dropout_p):
+    _, *grads = step(one_pivot(dtype), dropout_p=dropout_p)
+    for name, grad in zip(floyd.NAMES, grads, strict=True):
+        assert name.startswith("v") or grad.abs().max() < 1e-3, name
+
+
+def test_weights_gradients_may_span_all_of_fp16():
+    call = floyd.operands(Maker(torch.float16, "cuda"), 1, 1, 1, 1, 2, std=0.1)
+    call["v_jk"].zero_()
+    call["v_ij"][..., 0, :], call["v_ij"][..., 1, :] = 30, -30
+    call["bias"] = torch.tensor([2.0, 0.0], device="cuda")
+    grad_out = torch.full_like(call["q"], 60_000 / 30 / call["q"].shape[-1])
+    leaves = [call[name].requires_grad_() for name in floyd.NAMES]
+    got, wanted = (
+        torch.autograd.grad(ad.floyd(**call, backend=backend), leaves, grad_out)
+        for backend in ("sm90", "reference")
+    )
+    torch.testing.assert_close(got, wanted, rtol=0.01, atol=2)
 
 
 def test_lengths_out_of_range_are_clamped():
