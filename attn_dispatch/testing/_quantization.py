@@ -25,6 +25,9 @@ _SCORES_AT_ONCE = 1 << 24
 _TYPICAL_SPACING = math.sqrt(0.375 / math.log(2))
 # How far the mean of a sample of 64 may lie from that of all, in the tokens' standard deviations.
 _SAMPLED_MEAN = 2 / math.sqrt(64)
+# bf16 values lie on a grid, whose errors cancel between the signs until a mean shifts it. This much
+# of a step stays, however many keys are averaged.
+_SHIFTED_GRID = 1 / 200
 # Fewer equal values in a channel than this many, and this share, are there by chance.
 _FEWEST_REPEATS, _REPEATS_SHARE = 4, 1 / 128
 
@@ -137,6 +140,9 @@ def _bounds(
     variance += ((vanishing @ v).abs() + total(vanishing) * out.abs()) ** 2
     variance += (weights @ (values.error.most * repeated)) ** 2
     variance += ((swing + rounding.variance.minimum(weights**2)).sqrt() @ (v * repeated)) ** 2
+    if rule.centers_values:
+        bias = _SHIFTED_GRID * _Format.of(rule.values).relative_step
+        variance += (bias * (weights @ values.size)) ** 2
     return out_bound, lse_bound[..., 0], variance.sqrt()
 
 

@@ -11,8 +11,10 @@ from helpers import REFERENCE, backend, kernel
 
 import attn_dispatch as ad
 from attn_dispatch import cli
-from attn_dispatch.plugin import ErrorBounds
-from attn_dispatch.testing import Case, Cell, cells, run_cell
+from attn_dispatch.plugin import BlockSparseArgs, ErrorBounds
+from attn_dispatch.testing import Case, Cell, Maker, cells, run_cell
+from attn_dispatch.testing._accuracy import TYPICAL_FACTOR
+from attn_dispatch.testing._quantization import quantization_bounds
 
 BLOCKS, TILES = "block_sparse", "sliding_tile"
 
@@ -137,6 +139,17 @@ def test_one_block_in_24_that_one_run_of_queries_loses_is_found():
 
     result = outcome(DropsABlock().kernel(BLOCKS), "wide", Case("wide", build))
     assert "the 64 queries from [0, 0, 64]" in result.reason
+
+
+def test_the_typical_error_has_the_bias_that_centered_bf16_values_keep_in_a_long_row():
+    q, k, v = Maker(torch.bfloat16, "cpu").qkv(1, 1, 1, 16, kv_length=64_000, std=0).values()
+    mask = torch.ones(1, 1, 1, 1000, dtype=torch.bool)
+    with backend("narrow", Emulation().kernel(BLOCKS)):
+        error = ad.block_sparse(q, k, v, mask, allow_8bit=True) - v.double().mean(2)
+    args = BlockSparseArgs(q.double(), k.double(), v.double(), mask, None, 64, 1.0)
+    plain = dataclasses.replace(RULE, centers_values=False)
+    without, typical = (quantization_bounds(r, args).typical_out.norm() for r in (plain, RULE))
+    assert TYPICAL_FACTOR * without < error.norm() < TYPICAL_FACTOR * typical
 
 
 def test_the_bounds_follow_the_formats_that_are_stated():
