@@ -142,8 +142,8 @@ def test_one_block_in_24_that_one_run_of_queries_loses_is_found():
 
 
 def test_the_typical_error_has_the_bias_that_centered_bf16_values_keep_in_a_long_row():
-    q, k, v = Maker(torch.bfloat16, "cpu").qkv(1, 1, 1, 16, kv_length=64_000, std=0).values()
-    mask = torch.ones(1, 1, 1, 1000, dtype=torch.bool)
+    q, k, v = Maker(torch.bfloat16, "cpu").qkv(1, 1, 1, 32, kv_length=96_000, std=0).values()
+    mask = torch.ones(1, 1, 1, 1500, dtype=torch.bool)
     with backend("narrow", Emulation().kernel(BLOCKS)):
         error = ad.block_sparse(q, k, v, mask, allow_8bit=True) - v.double().mean(2)
     args = BlockSparseArgs(q.double(), k.double(), v.double(), mask, None, 64, 1.0)
