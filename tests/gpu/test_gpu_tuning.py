@@ -53,6 +53,20 @@ def test_every_eligible_kernel_agrees_and_is_timed(op):
     assert len(verdicts) > 2 and all(verdict.ms > 0 for verdict in verdicts)
 
 
+@pytest.mark.parametrize("train", [True, False], ids=["train", "allow_8bit"])
+def test_offsets_in_keys_and_values_raise_no_alarm(train):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, 4, 2048, 128, device="cuda", dtype=torch.bfloat16)
+    mask = torch.rand(4, 32, 32, device="cuda") < 0.5
+    for data in ((q, k + 5, v), (q / 10, k + 5, v + 5), (q * 3, k * 3, v)):
+        call = (*(tensor.detach().requires_grad_(train) for tensor in data), mask)
+        ad.load_tuning(None)
+        with ad.tune():
+            ad.block_sparse(*call, allow_8bit=True)
+        verdicts = ad.explain("block_sparse", *call, allow_8bit=True).verdicts
+        assert all(verdict.ms > 0 for verdict in verdicts if not verdict.reasons)
+
+
 def test_dropout_draws_as_it_does_without_tuning():
     call, states = gpu_call("floyd", dropout_p=0.5), []
     for block in (ad.tune(), contextlib.nullcontext()):

@@ -11,6 +11,7 @@ from helpers import backend, kernel, sample
 import attn_dispatch as ad
 from attn_dispatch._contract.approximation import ErrorBounds, Quantization
 from attn_dispatch._runtime.tuning import agreement, trial
+from attn_dispatch_reference import split_k as reference_split_k
 
 pytestmark = pytest.mark.filterwarnings("error::attn_dispatch.BackendWarning")
 
@@ -90,6 +91,14 @@ def test_on_a_large_call_the_fallback_is_skipped_and_the_majority_judges(
         choice = tuned("split_k", *qkv(grad=True))
     assert (choice.backend, choice.backward_backend) == ("new", "reference")
     assert "forward reference: eligible; not timed: the call is too large" in str(choice)
+
+
+def test_a_fallback_that_runs_out_of_memory_is_skipped_in_silence(field, qkv, monkeypatch):
+    monkeypatch.setattr(reference_split_k, "working_dtype", raising(torch.OutOfMemoryError()))
+    light = kernel("split_k", run=lambda problem, args, result: [t.zero_() for t in result[:2]])
+    with backend("light", light):
+        choice = tuned("split_k", *qkv())
+    assert "reference: eligible; not timed: it ran out of memory" in str(choice)
 
 
 def test_a_passing_shortage_of_memory_leaves_no_entry(field, qkv, monkeypatch):

@@ -207,6 +207,9 @@ class Trial:
         steps = {c: functools.partial(runs[c], self._plan_for(c)) for c in trusted}
         self.timings |= stopwatch.race(self.watch, steps, self.host_time, _failure)
         if any(self.timings[contender].status == "timed" for contender in runs):
+            for fallback in filter(self._is_fallback, runs):
+                if self.timings[fallback].reason == _OUT_OF_MEMORY:  # Nobody needs to hear of it.
+                    self.timings[fallback] = Timing("skipped", _OUT_OF_MEMORY)
             return
         # A shortage of memory may pass, and must not leave the call on the fallback for good.
         short = any(self.timings[contender].reason == _OUT_OF_MEMORY for contender in runs)
