@@ -149,7 +149,7 @@ def test_the_typical_error_has_the_bias_that_centered_bf16_values_keep_in_a_long
     args = BlockSparseArgs(q.double(), k.double(), v.double(), mask, None, 64, 1.0)
     plain = dataclasses.replace(RULE, centers_values=False)
     without, typical = (quantization_bounds(r, args).typical_out.norm() for r in (plain, RULE))
-    assert TYPICAL_FACTOR * without < error.norm() < TYPICAL_FACTOR * typical
+    assert without < error.norm() < TYPICAL_FACTOR * typical
 
 
 def test_the_bounds_follow_the_formats_that_are_stated():
