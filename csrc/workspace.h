@@ -1,6 +1,7 @@
 // How the scratch memory of a call in 16 bits is divided.
 #pragma once
 
+#include "backward/group_parts.h"
 #include "schedule/schedule_workspace.h"
 
 namespace attn {
@@ -24,6 +25,8 @@ class Workspace : public ScheduleWorkspace<PackedLayout> {
   VisitedTensor visited[2];      // k and v, or q and grad_out
   RowStats* stats = nullptr;     // [B,H,query units]
   float* grad_q_sums = nullptr;  // [B,H,query units,64 * D]
+  int group_parts = 1;
+  AttnTensor grad_k{}, grad_v{};  // [B,Hkv * group_parts,Sk,D]: with one part, the caller's
 
   explicit Workspace(const AttnCall& call) : ScheduleWorkspace(call) {
     const bool forward = call.direction == ATTN_FORWARD;
@@ -37,9 +40,19 @@ class Workspace : public ScheduleWorkspace<PackedLayout> {
     const int64_t units = int64_t(call.batch) * call.heads * count_units(call.queries);
     stats = take<RowStats>(units);
     grad_q_sums = take<float>(units * kUnitTokens * call.head_size);
+    group_parts = count_group_parts(call);
+    grad_k = take_parts(call.grad_k, call);
+    grad_v = take_parts(call.grad_v, call);
   }
 
  private:
+  AttnTensor take_parts(const AttnTensor& whole, const AttnCall& call) {
+    if (group_parts == 1) return whole;
+    const int64_t plane = int64_t(call.keys) * call.head_size;
+    const int64_t entry = plane * call.kv_heads * group_parts;
+    return {take<uint16_t>(call.batch * entry), entry, plane, call.head_size};
+  }
+
   void take_copy(VisitedTensor& tensor, const AttnCall& call, int heads) {
     const AttnTensor& source = tensor.source;
     if (source.token_stride == 0) return;  // Equal tokens are in every order.

@@ -2,6 +2,7 @@
 // and takes 64 queries a step. Scores are transposed here: a row is a key.
 #pragma once
 
+#include "backward/key_pass.cuh"
 #include "backward/query_passes.cuh"
 #include "backward/query_stream.cuh"
 #include "hopper/launch.cuh"
@@ -46,7 +47,7 @@ class BackwardConsumer {
       if (warp_agrees(item.group_member == params_.stream.group - 1)) {
         const auto unit = storage_.keys[consumer_];
         storage_.key_ring.release(item.key_position);
-        store(item.batch, item.kv_head, unit);
+        store(item.batch, item.part, unit);
       }
       storage_.item_ring.release(position);
     }
@@ -187,16 +188,15 @@ class BackwardConsumer {
   // Each arrival says: my score gradients are stored, and I have read those of the step before.
   __device__ __forceinline__ void wait_for_exchange() { storage_.exchange.wait(exchanges_++ & 1); }
 
-  __device__ __forceinline__ void store(int batch, int kv_head,
-                                        typename Schedule::Kept unit) const {
+  __device__ __forceinline__ void store(int batch, int part, typename Schedule::Kept unit) const {
     const auto& layout = params_.stream.schedule.kept_layout();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int token = layout.token(unit, grad_k_.row(half));
       const bool exists = token < layout.tokens;
-      store_row(row_of<T>(params_.grad_k, batch, kv_head, token), exists, grad_k_, half,
+      store_row(row_of<T>(params_.grad_k, batch, part, token), exists, grad_k_, half,
                 params_.scale);
-      store_row(row_of<T>(params_.grad_v, batch, kv_head, token), exists, grad_v_, half, 1.f);
+      store_row(row_of<T>(params_.grad_v, batch, part, token), exists, grad_v_, half, 1.f);
     }
   }
 
@@ -236,12 +236,13 @@ void run_backward(const AttnCall& call, const Schedule& schedule, const Workspac
   const int units = call.batch * call.heads * pass.layout.units();
   launch(prepare_kernel<T, kHeadSize, Layout>, units, kWarpgroupThreads, 0, call, pass);
   const BackwardParams<Schedule> params{
-      {call, schedule, workspace}, call.grad_k, call.grad_v,
-      workspace.grad_q_sums,       call.scale,  call.scale * kLog2E};
+      {call, schedule, workspace}, workspace.grad_k, workspace.grad_v,
+      workspace.grad_q_sums,       call.scale,       call.scale * kLog2E};
   launch(backward_kernel<T, kHeadSize, Schedule>,
          smaller(params.stream.queue.items, call.multiprocessors), kBlockThreads,
          sizeof(QueryStreamStorage<kHeadSize, Schedule>), call, params);
   launch(finish_kernel<T, kHeadSize, Sums, Layout>, units, kWarpgroupThreads, 0, call, pass);
+  add_parts<T, kHeadSize>(call, workspace);
 }
 
 }  // namespace attn

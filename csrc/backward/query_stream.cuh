@@ -12,7 +12,7 @@ namespace attn {
 // What the consumers learn of an item, once for each query head of its group. A negative batch
 // ends the kernel.
 struct KeyItem {
-  int batch, kv_head, group_member;
+  int batch, part, group_member;  // The part is counted over all key heads.
   PairSteps steps;
   uint32_t key_position, huge_lse;
 };
@@ -54,7 +54,7 @@ struct QueryStreamParams {
   WorkQueue queue;
   const RowStats* stats;
   Counters* counters;
-  int group;
+  int parts, group;  // A "head" of the queue is one part of a key head: `group` query heads.
 
   QueryStreamParams(const AttnCall& call, const Schedule& schedule, const Workspace& workspace)
       : q(workspace.visited[0].streamed, call, call.heads, schedule.visited_layout()),
@@ -62,10 +62,12 @@ struct QueryStreamParams {
         k(call.k, call, call.kv_heads, schedule.kept_layout()),
         v(call.v, call, call.kv_heads, schedule.kept_layout()),
         schedule(schedule),
-        queue(&workspace.counters->items_taken, call.batch, call.kv_heads, schedule.pairs()),
+        queue(&workspace.counters->items_taken, call.batch, call.kv_heads * workspace.group_parts,
+              schedule.pairs()),
         stats(workspace.stats),
         counters(workspace.counters),
-        group(call.heads / call.kv_heads) {}
+        parts(workspace.group_parts),
+        group(call.heads / queue.heads) {}
 };
 
 // One warp streams the queries, and one for each consumer loads its keys and values.
@@ -79,11 +81,11 @@ __device__ __forceinline__ void load_keys(const QueryStreamParams<Schedule>& par
   params.queue.template for_each<kBackwardProducers>(storage.mailbox, [&](Work work) {
     const auto keys = params.schedule.kept(work.batch, work.head * params.group, work.pair, member);
     const auto& layout = params.schedule.kept_layout();
-    const int row = member * kUnitTokens;
+    const int row = member * kUnitTokens, kv_head = work.head / params.parts;
     Barrier& full = ring.full(ring.acquire(), kBoth);
     if (lane_index() == 0) storage.keys[member] = keys;
-    params.k.load(storage.k, row, layout, work.batch, work.head, keys, full);
-    params.v.load(storage.v, row, layout, work.batch, work.head, keys, full);
+    params.k.load(storage.k, row, layout, work.batch, kv_head, keys, full);
+    params.v.load(storage.v, row, layout, work.batch, kv_head, keys, full);
     full.arrive_once();
   });
 }
