@@ -4,7 +4,12 @@ import functools
 
 from attn_dispatch.plugin import Backend, Kernel, Target, hookimpl
 from attn_dispatch_sm90 import calls, floyd, library, limits
-from attn_dispatch_sm90.ranks import sliding_tile_forward_rank, usual_rank
+from attn_dispatch_sm90.ranks import (
+    block_sparse_backward_rank,
+    sliding_tile_backward_rank,
+    sliding_tile_forward_rank,
+    usual_rank,
+)
 
 _kernel = functools.partial(
     Kernel,
@@ -43,8 +48,8 @@ KERNELS = (
     ),
     _block_sparse(direction="forward", run=calls.forward, deterministic=True),
     # Blocks add into the gradient of q in whatever order they run.
-    _sliding_tile(direction="backward", run=calls.backward),
-    _block_sparse(direction="backward", run=calls.backward),
+    _sliding_tile(direction="backward", run=calls.backward, rank=sliding_tile_backward_rank),
+    _block_sparse(direction="backward", run=calls.backward, rank=block_sparse_backward_rank),
 )
 
 

@@ -1,9 +1,9 @@
-"""Where the kernels stand against the other backends'."""
+"""Where the kernels stand against the other backends'. The limits come from sweeps on an H200."""
 
 import math
 import statistics
 
-from attn_dispatch.plugin import Problem, SlidingTileArgs
+from attn_dispatch.plugin import Problem, Rank, SlidingTileArgs
 from attn_dispatch_sm90.limits import UNIT, is_even, tile_on_canvas
 
 ABOVE_TRITON, BELOW_TRITON, BELOW_REFERENCE = 200, 90, -1
@@ -13,25 +13,77 @@ ABOVE_TRITON, BELOW_TRITON, BELOW_REFERENCE = 200, 90, -1
 LARGEST_SAFE_SCALE = 2.0**16
 
 # At head size 64, Triton's many small blocks start and end a short row sooner than two warpgroups.
-FEWEST_KEYS = 384
-# Where it loads tiles in place by TMA and we pack them first, its lead lasts longer.
-FEWEST_KEYS_IF_ONLY_WE_PACK = 768
+FEWEST_KEYS_IF_EVEN, FEWEST_KEYS_IF_TRITON_PADS = 512, 128
+# Where it loads tiles in place by TMA and we pack them first, its lead lasts longer. The query
+# heads of a group share the packing.
+FEWEST_KEYS_ONCE_PACKED, PACKING_IN_KEYS = {64: 256, 128: 128}, 512
+
+# Triton's backward has one program for each block of keys of a key head, which must fill the card.
+FEWEST_KEY_BLOCKS_PER_MULTIPROCESSOR = 3
+# From here on, a head's queries and the sums of their gradients are far larger than L2.
+LONG_SEQUENCE = 96 << 10
+
+
+def usual_rank(problem: Problem) -> int:
+    if abs(problem.args.scale) <= LARGEST_SAFE_SCALE:
+        return ABOVE_TRITON
+    return Rank(BELOW_REFERENCE, f"a `scale` above {LARGEST_SAFE_SCALE:g} in size could overflow")
+
+
+def _slower(problem: Problem, cause: str) -> int:
+    return min(usual_rank(problem), Rank(BELOW_TRITON, f"slower here: {cause}"))
+
+
+def _group(problem: Problem) -> int:
+    return max(1, int(problem.args.q.shape[1]) // max(1, int(problem.args.k.shape[1])))
 
 
 def _keys_in_window(args: SlidingTileArgs, window: tuple[int, ...]) -> int:
     sides = zip(window, args.tile, args.canvas, strict=True)
-    return math.prod(min(tiles * side, size) for tiles, side, size in sides) + args.text_tokens
+    return math.prod(min(tiles * side, size) for tiles, side, size in sides)
 
 
-def usual_rank(problem: Problem) -> int:
-    return ABOVE_TRITON if abs(problem.args.scale) <= LARGEST_SAFE_SCALE else BELOW_REFERENCE
+def _only_we_pack(args: SlidingTileArgs) -> bool:
+    return math.prod(tile_on_canvas(args)) % UNIT == 0 and not is_even(args)
+
+
+def _fewest_keys(problem: Problem) -> int:
+    """In a window, for the forward to keep up with Triton's."""
+    args, narrow = problem.args, problem.head_size == 64
+    # At head size 128, two units of one tile share their loads, which pays for the packing.
+    if _only_we_pack(args) and (narrow or math.prod(tile_on_canvas(args)) == UNIT):
+        return FEWEST_KEYS_ONCE_PACKED[problem.head_size] + PACKING_IN_KEYS // _group(problem)
+    if not narrow:
+        return 0
+    return FEWEST_KEYS_IF_EVEN if is_even(args) else FEWEST_KEYS_IF_TRITON_PADS
 
 
 def sliding_tile_forward_rank(problem: Problem) -> int:
-    args, rank = problem.args, usual_rank(problem)
-    if problem.head_size > 64 or not args.window:
-        return rank
-    only_we_pack = math.prod(tile_on_canvas(args)) % UNIT == 0 and not is_even(args)
+    args = problem.args
+    # Triton walks a text in short steps, which costs it any lead.
+    if args.text_tokens or not args.window:
+        return usual_rank(problem)
     keys = statistics.fmean(_keys_in_window(args, window) for window in args.window)
-    fewest = FEWEST_KEYS_IF_ONLY_WE_PACK if only_we_pack else FEWEST_KEYS
-    return rank if keys >= fewest else min(rank, BELOW_TRITON)
+    if keys >= (fewest := _fewest_keys(problem)):
+        return usual_rank(problem)
+    return _slower(problem, f"a window holds {keys:.0f} keys, and it leads from {fewest}")
+
+
+def sliding_tile_backward_rank(problem: Problem) -> int:
+    if problem.head_size == 64 and _group(problem) == 1 and _only_we_pack(problem.args):
+        return sliding_tile_forward_rank(problem)
+    return usual_rank(problem)
+
+
+def block_sparse_backward_rank(problem: Problem) -> int:
+    """A rank cannot see the mask, so it takes the kernel that loses least at its worst density."""
+    args = problem.args
+    if problem.head_size > 64 or args.block_size > UNIT:
+        return usual_rank(problem)
+    key_blocks = math.prod(args.k.shape[:3]) // UNIT
+    if key_blocks < FEWEST_KEY_BLOCKS_PER_MULTIPROCESSOR * problem.device.multiprocessors:
+        return usual_rank(problem)
+    if _group(problem) == 1 and args.q.shape[2] < LONG_SEQUENCE:
+        return usual_rank(problem)
+    kind = "grouped" if _group(problem) > 1 else "long"
+    return _slower(problem, f"blocks of 64 over {kind} heads of size 64, unless the mask is dense")

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from attn_dispatch.plugin import Device, Kernel, Problem, Target, tf32_allowed
+from attn_dispatch.plugin import Device, Kernel, Problem, Rank, Target, tf32_allowed
 
 RANK = 100
 TRITON_VERSIONS = ">=3.6"
@@ -17,7 +17,8 @@ OLDEST_NVIDIA = 80  # the first with bf16 tensor cores and asynchronous copies
 # The main loops fuse the scale into a subtraction, whose rounding overflows at scores near 2**29.
 # Past this scale only small inputs are safe, so the kernels run only for those who ask for them.
 LARGEST_SAFE_SCALE = 2.0**16
-LAST_RANK = -1  # after `reference`
+# After `reference`.
+LAST_RANK = Rank(-1, f"a `scale` above {LARGEST_SAFE_SCALE:g} in size could overflow")
 LARGEST_SCALE = 2.0**64  # It leaves as much of fp32's range to the products.
 
 

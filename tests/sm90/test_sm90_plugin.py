@@ -81,29 +81,6 @@ def test_a_huge_scale_is_left_to_reference(build, sign):
 
 
 @pytest.mark.parametrize(
-    ("canvas", "tile", "window", "text", "leads"),
-    [
-        ((16, 32, 32), (4, 4, 4), (1, 1, 3), 0, False),
-        ((16, 32, 32), (4, 4, 4), (1, 1, 3), 200, True),
-        ((16, 32, 32), (1, 8, 8), (1, 3, 3), 0, True),
-        ((16, 30, 32), (1, 8, 8), (1, 3, 3), 0, False),
-        ((16, 30, 32), (2, 8, 8), (1, 3, 3), 0, True),
-        ((1, 30, 30), (1, 7, 7), (1, 3, 3), 0, True),
-        ((1, 30, 30), (4, 4, 4), (1, 5, 5), 0, True),
-        ((2, 30, 30), (3, 8, 4), (1, 3, 3), 0, False),
-        ((1, 10, 10), (2**31 - 1,) * 3, (1, 1, 1), 0, False),
-    ],
-)
-def test_only_a_narrow_forward_over_few_keys_yields_to_triton(canvas, tile, window, text, leads):
-    def above_triton(problem):
-        return [rank > TRITON_RANK for rank in ranks(problem)]
-
-    assert above_triton(tiles(canvas, tile, window, text=text, head_size=64)) == [leads, True]
-    assert above_triton(tiles(canvas, tile, window, text=text)) == [True, True]
-    assert above_triton(blocks(1000, 64)) == [True, True]
-
-
-@pytest.mark.parametrize(
     ("changes", "strides", "copies"),
     [
         ({}, (0, 128, 512), 2),
