@@ -230,6 +230,8 @@ class Backend:
     """Raises `BackendUnavailable` if software is missing. It runs once, when first needed."""
     fallback: bool = False
     """Slow by design: an accelerator call that lands here warns."""
+    optional: bool = False
+    """Its software is an extra that few machines have, so no call warns of its absence."""
 
     @functools.cached_property
     def kernels_by_id(self) -> Mapping[KernelId, Kernel]:

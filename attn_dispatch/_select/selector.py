@@ -92,7 +92,7 @@ def _judge(
         return replace(verdict, reasons=("is interpreted here, so it runs only when named",))
     verdict = replace(verdict, suits_device=True)
     if not elsewhere and (failure := registry.missing_software(backend)):
-        return replace(verdict, reasons=_unavailable(failure), broken=True)
+        return replace(verdict, reasons=_unavailable(failure), broken=not backend.optional)
     try:
         if not elsewhere and (outdated := tuple(_version_reasons(kernel))):
             return replace(verdict, reasons=outdated, broken=True)
