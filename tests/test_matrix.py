@@ -28,10 +28,12 @@ REFUSALS = {
     r"-head_size_(16|20|48|256)-sm90-": "takes head sizes",
     r"^sliding_tile-.*-sm90-.*-allow_8bit$": "the tiles grow",
     r"-sm90-": "its CUDA library was not built",  # tests/sm90 fails if it should have been
+    r"-cudnn-": r"frontend is|not torch\.float|head size|multiples of 64|the LSE|heads in all",
+    r"-cudnn-cuda": r"on sm_1\d\d |not on .*sm_12",  # Blackwell's narrower limits
     r"-ascend-": r"not torch\.float32|does not support `|mask that varies|through the LSE",
 }
 # These serve hardware that the machine may lack. `triton` has its interpreter.
-NEEDS_HARDWARE = ("sm90", "ascend")
+NEEDS_HARDWARE = ("sm90", "cudnn", "ascend")
 
 
 def is_expected(outcome):

@@ -91,6 +91,8 @@ KNOWN_DEVICES = {
     "a100": _gpu("nvidia", "NVIDIA A100", "sm_80", 80, 163, 108),
     "h100": _gpu("nvidia", "NVIDIA H100", "sm_90", 80, 227, 132),
     "h200": _gpu("nvidia", "NVIDIA H200", "sm_90", 141, 227, 132),
+    "b200": _gpu("nvidia", "NVIDIA B200", "sm_100", 180, 227, 148),
+    "rtx5090": _gpu("nvidia", "NVIDIA GeForce RTX 5090", "sm_120", 32, 99, 170),
     "mi300x": _gpu("amd", "AMD Instinct MI300X", "gfx942", 192, 64, 304),
     "910b": Device(
         type="npu", vendor="huawei", name="Ascend910B3", architecture="A2", memory=64 << 30

@@ -50,6 +50,8 @@ VIDEO = "sliding_tile q=1x24x69120x128 canvas=18x48x80 tile=6x8x8 window=3x3x5 o
     [
         (f"{VIDEO} --device h100", "forward sm90: chosen"),
         (f"{VIDEO} --device A100 --train", "backward triton: chosen"),
+        (f"{VIDEO} --device b200 --train", "backward cudnn: chosen"),
+        (f"{VIDEO} --device rtx5090", "forward cudnn: chosen"),
         (f"{VIDEO} --device mi300x", "forward triton: chosen"),
         (f"{VIDEO} --device 910b", "forward ascend: chosen"),
         ("floyd q=1x2x4x6x8 --device cpu", "reference: chosen"),

@@ -58,7 +58,9 @@ print({"triton", "torch_npu", "torch._dynamo"} & set(sys.modules), torch.cuda.is
 
 
 def test_built_in_plugins_come_through_entry_points():
-    assert {"reference", "triton", "sm90", "ascend"} <= {record.name for record in ad.backends()}
+    assert {"reference", "triton", "sm90", "cudnn", "ascend"} <= {
+        record.name for record in ad.backends()
+    }
     assert status("reference").available
     assert ad.devices()[-1].type == "cpu"
 

@@ -37,8 +37,8 @@ DEVICES = {
     "sm_86": _nvidia("NVIDIA A10", "sm_86", 99),
     "sm_89": _nvidia("NVIDIA L40", "sm_89", 99),
     "sm_90": KNOWN_DEVICES["h100"],
-    "sm_100": _nvidia("NVIDIA B200", "sm_100", 227),
-    "sm_120": _nvidia("NVIDIA GeForce RTX 5090", "sm_120", 99),
+    "sm_100": KNOWN_DEVICES["b200"],
+    "sm_120": KNOWN_DEVICES["rtx5090"],
     "gfx942": KNOWN_DEVICES["mi300x"],
 }
 TENSOR_MEMORY_COLUMNS = 512
