@@ -16,21 +16,30 @@ class Pattern(NamedTuple):
     span: int
     """How many blocks share a row of `chosen`, or a column."""
     sizes: Tensor | None
-    """int32 `[B or 1, key blocks]`: how many of a block's first slots hold valid keys."""
+    """Contiguous int32 `[B or 1, key blocks]`: how many of a block's first slots are valid."""
     tokens: Tensor | None = None
     """The token in each slot, or -1, where they are reordered."""
 
 
+def _valid_keys(args: BlockSparseArgs, block: int) -> Tensor:
+    """From each block's start on, and not yet cut to the block."""
+    keys, given = args.k.shape[2], args.kv_block_sizes
+    if given is not None and args.block_size == block and keys % block == 0:
+        return given
+    first = torch.arange(0, keys, block, device=args.k.device)
+    present = (keys - first)[None]
+    if given is None:
+        return present
+    return present.minimum(
+        given[:, first // args.block_size].clamp(min=0) - first % args.block_size
+    )
+
+
 def _masked(args: BlockSparseArgs, layout: Layout) -> Pattern:
-    span = args.block_size // layout.block
-    if not layout.short_blocks:
-        return Pattern(args.block_mask, span, None)
-    first = torch.arange(0, args.k.shape[2], layout.block, device=args.k.device)
-    sizes = (args.k.shape[2] - first)[None]
-    if args.kv_block_sizes is not None:
-        given = args.kv_block_sizes[:, first // args.block_size].clamp(min=0)
-        sizes = sizes.minimum(given - first % args.block_size)
-    return Pattern(args.block_mask, span, sizes.clamp(0, layout.block).int())
+    block, sizes = layout.block, None
+    if layout.short_blocks:
+        sizes = _valid_keys(args, block).clamp(0, block).int().contiguous()
+    return Pattern(args.block_mask, args.block_size // block, sizes)
 
 
 class _VideoBlocks(NamedTuple):

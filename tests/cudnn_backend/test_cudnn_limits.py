@@ -83,13 +83,30 @@ def test_refusals(build, card, options, reason):
         (masked, "b200", {"block_size": 64, "dtype": torch.float32}, "triton", "triton"),
         (tiled, "b200", {"canvas": (21, 30, 52), "text": 77, "text_len": 9}, "cudnn", "cudnn"),
         (masked, "h200", {"shape": (1, 40, 2**16, 128), "scale": -1.0}, "sm90", "sm90"),
+        (masked, "h200", {"shape": (1, 40, 2**16, 96)}, "cudnn", "triton"),
+        (masked, "h200", {"shape": (1, 4, 2**12, 96)}, "triton", "triton"),
         (tiled, "h100", {"canvas": (18, 48, 80)}, "sm90", "sm90"),
     ],
 )
 def test_the_choice(build, card, options, forward, backward):
     choice = build(card, **options, train=True)
     assert (choice.backend, choice.backward_backend) == (forward, backward)
-    assert card[0] != "h" or not last_verdict(choice).reasons
+
+
+@pytest.mark.parametrize(
+    ("choice", "caveat"),
+    [
+        (lambda: tiled("h200", (32, 64, 64), window=(3, 3, 3)), ""),
+        (lambda: tiled("h200", (32, 64, 64)), "a window holds 128 keys"),
+        (lambda: masked("h200"), "8192 queries"),
+        (lambda: masked("h200", (1, 40, 2**16, 64)), "head size 64"),
+    ],
+)
+def test_on_hopper_it_follows_sm90_and_leads_triton_on_large_problems(choice, caveat):
+    verdicts = {verdict.backend: verdict for verdict in choice().verdicts if not verdict.reasons}
+    assert verdicts["cudnn"].rank < verdicts["sm90"].rank
+    assert (verdicts["cudnn"].rank < verdicts["triton"].rank) == bool(caveat)
+    assert caveat in verdicts["cudnn"].caveat
 
 
 @pytest.mark.parametrize(

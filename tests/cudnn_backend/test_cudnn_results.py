@@ -65,6 +65,13 @@ def video(canvas, tile, window, order, text=0, **options):
             block_mask=MAKE.chance(2, 1, 2, 3, p=0.7),
             kv_block_sizes=MAKE.ints([[0, 129, 256], [999, -(2**63), 64]], torch.int64),
         ),
+        normalized(
+            "block_sparse",
+            256,
+            block_size=128,
+            block_mask=MAKE.chance(1, 2, 2, 2, p=0.8),
+            kv_block_sizes=MAKE.ints([[-5, 70], [300, 1]]).T,
+        ),
     ],
 )
 def test_the_blocks_show_each_query_its_keys(args, block):
@@ -81,6 +88,7 @@ def test_the_blocks_show_each_query_its_keys(args, block):
         ..., columns // block // pattern.span
     ]
     if pattern.sizes is not None:
+        assert pattern.sizes.is_contiguous()
         seen = seen & (columns % block < pattern.sizes[:, None, None, columns // block])
     assert not (seen ^ schedules.visible(args, torch.arange(queries))).any()
     assert pattern.chosen.sum(3).max() <= blocks.capacity
