@@ -13,13 +13,19 @@ from attn_dispatch_sm90.limits import MAX_NODE_STRIDE
 
 _VALUES = FloydArgs._fields[:5]
 # A forward has the first six.
-_TENSORS = (*_VALUES, "out", "grad_out", *(f"grad_{name}" for name in _VALUES))
-_ADDRESS_WORDS = tuple(getattr(abi.AttnFloydCall, name).offset // 8 for name in _TENSORS)
+_PAIR_TENSORS = (*_VALUES, "out", "grad_out", *(f"grad_{name}" for name in _VALUES))
+_OTHER_TENSORS = ("mask", "bias", "seed", "lengths", "lse", "row_max", "grad_lse")
+# Each of these fields starts with its address.
+_PAIR_WORDS, _OTHER_WORDS = (
+    tuple(getattr(abi.AttnFloydCall, name).offset // 8 for name in names)
+    for names in (_PAIR_TENSORS, _OTHER_TENSORS)
+)
 _in_order = operator.itemgetter(*_VALUES)
 
 
 def forward(problem: Problem, args: FloydArgs, result: Result) -> None:
-    _run(problem, abi.FORWARD, args, result, (*args[:5], result.out), None)
+    pairs, statistics = (*args[:5], result.out), (result.lse, result.row_max)
+    _launch(*prepared(problem, abi.FORWARD, args, pairs, statistics))
 
 
 def backward(
@@ -29,67 +35,77 @@ def backward(
     upstream: Upstream,
     grads: Mapping[str, Tensor],
 ) -> None:
-    tensors = (*args[:5], result.out, upstream.out, *_in_order(grads))
-    _run(problem, abi.BACKWARD, args, result, tensors, upstream.lse)
+    pairs = (*args[:5], result.out, upstream.out, *_in_order(grads))
+    _launch(*prepared(problem, abi.BACKWARD, args, pairs, (result.lse, None, upstream.lse)))
 
 
-def _run(
-    problem: Problem,
-    direction: int,
-    args: FloydArgs,
-    result: Result,
-    tensors: Sequence[Tensor],
-    grad_lse: Tensor | None,
-) -> None:
-    # Copies must outlast the launch, or the allocator would hand them out again.
-    call, _alive = pointing_at(problem, direction, tensors)
-    if args.mask is not None:
-        mask, strides = score_term(args.mask, torch.bool)
-        call.mask = (mask.data_ptr(), strides)
-    if args.bias is not None:
-        bias, strides = score_term(args.bias, torch.float32)
-        call.bias = (bias.data_ptr(), strides)
-    if args.lengths is not None:
-        call.lengths = calls.lengths_of(args.lengths)
-    if args.seed is not None:
-        call.seed = args.seed.data_ptr()
-        call.drop_below = dropout.threshold(args.dropout_p)
-    call.keep_scale = 1 / (1 - args.dropout_p)
-    call.scale, call.softcap = args.scale, args.softcap or 0
-    call.lse = result.lse.data_ptr()
-    if result.row_max is not None:
-        call.row_max = result.row_max.data_ptr()
-    if grad_lse is not None:
-        call.grad_lse = grad_lse.data_ptr()
-    call.device = device = args.q.device.index
-    call.stream = torch_private.stream_handle(device)
+def _launch(call: abi.AttnFloydCall, *_alive: object) -> None:
+    """Copies must outlast the launch, or the allocator would hand them out again."""
+    call.stream = torch_private.stream_handle(call.device)
     if error := library.installed().attn_sm90_run_floyd(call):
         raise RuntimeError(f"The sm90 floyd kernel could not start: {error.decode()}")
 
 
-def pointing_at(
-    problem: Problem, direction: int, tensors: Sequence[Tensor]
-) -> tuple[abi.AttnFloydCall, Sequence[Tensor]]:
-    """A call with its sizes and tensors filled in, and those tensors, some of which may be copies.
+def prepared(
+    problem: Problem,
+    direction: int,
+    args: FloydArgs,
+    pairs: Sequence[Tensor],
+    statistics: Sequence[Tensor | None],
+) -> tuple[abi.AttnFloydCall, Sequence[Tensor], Sequence[Tensor | None]]:
+    """A call that lacks only its stream, and the tensors that it points at. Some may be copies.
 
-    A small graph's step waits for the host, so strides that were seen before are not filled again.
+    A small graph's step waits for the host, so a repeated call fills in nothing but addresses. The
+    problem fixes all else, except the strides of the output and its gradient.
     """
-    key = ("sm90", direction, *map(Tensor.stride, tensors))
-    template, addresses = problem.memo.get(key), [*map(Tensor.data_ptr, tensors)]
-    if template is None or functools.reduce(operator.or_, addresses) % calls.ALIGNMENT_BYTES:
-        dtype, sizes = calls.DTYPES[problem.dtype], problem.args.score_shape
-        call = abi.AttnFloydCall(direction, dtype, problem.head_size, *sizes)
-        usable, strides = zip(*map(addressable, tensors), strict=True)
-        for name, tensor, own in zip(_TENSORS, usable, strides, strict=False):
-            setattr(call, name, (tensor.data_ptr(), own))
-        if all(map(operator.is_, usable, tensors)):
-            problem.memo[key] = bytes(call)
-        return call, usable
-    call = abi.AttnFloydCall.from_buffer_copy(template)
+    key = ("sm90", direction, *map(Tensor.stride, pairs[5:7]))
+    template, converts = problem.memo.get(key) or (None, True)
+    terms = _score_terms(args) if converts else (args.mask, args.bias)
+    addresses = [*map(Tensor.data_ptr, pairs)]
+    if template and not functools.reduce(operator.or_, addresses) % calls.ALIGNMENT_BYTES:
+        call = abi.AttnFloydCall.from_buffer_copy(template)
+    else:
+        usable, strides = zip(*map(addressable, pairs), strict=True)
+        call = _without_addresses(problem, direction, args, strides, terms)
+        if all(map(operator.is_, usable, pairs)):
+            problem.memo[key] = bytes(call), terms[0] is not args.mask or terms[1] is not args.bias
+        pairs, addresses = usable, [*map(Tensor.data_ptr, usable)]
     words = memoryview(call).cast("B").cast("Q")
-    for word, address in zip(_ADDRESS_WORDS, addresses, strict=False):
+    for word, address in zip(_PAIR_WORDS, addresses, strict=False):
         words[word] = address
-    return call, tensors
+    others = (*terms, args.seed, args.lengths, *statistics)
+    for word, tensor in zip(_OTHER_WORDS, others, strict=False):
+        if tensor is not None:
+            words[word] = tensor.data_ptr()
+    return call, pairs, others
+
+
+def _without_addresses(
+    problem: Problem,
+    direction: int,
+    args: FloydArgs,
+    pair_strides: Sequence[tuple[int, ...]],
+    terms: Sequence[Tensor | None],
+) -> abi.AttnFloydCall:
+    dtype, sizes = calls.DTYPES[problem.dtype], args.score_shape
+    call = abi.AttnFloydCall(direction, dtype, problem.head_size, *sizes, args.q.get_device())
+    call.scale, call.softcap = args.scale, args.softcap or 0
+    call.keep_scale = 1 / (1 - args.dropout_p)
+    call.drop_below = dropout.threshold(args.dropout_p)
+    for name, strides in zip(_PAIR_TENSORS, pair_strides, strict=False):
+        setattr(call, name, (None, strides))
+    for name, term in zip(("mask", "bias"), terms, strict=True):
+        if term is not None:
+            setattr(call, name, (None, calls.strides_of(term)))
+    call.lengths = (None, *calls.lengths_of(args.lengths)[1:])
+    return call
+
+
+def _score_terms(args: FloydArgs) -> tuple[Tensor | None, Tensor | None]:
+    return (
+        None if args.mask is None else score_term(args.mask, torch.bool),
+        None if args.bias is None else score_term(args.bias, torch.float32),
+    )
 
 
 def addressable(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
@@ -104,10 +120,8 @@ def addressable(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     return addressable(distinct.clone(memory_format=torch.contiguous_format).expand(tensor.shape))
 
 
-def score_term(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, tuple[int, ...]]:
-    """A mask or bias as the kernel reads it, and its strides."""
-    strides = calls.strides_of(tensor)
-    if tensor.dtype == dtype and max(strides[2:]) <= MAX_NODE_STRIDE:
-        return tensor, strides
-    copy = unexpanded(tensor).to(dtype, memory_format=torch.contiguous_format, copy=True)
-    return copy, calls.strides_of(copy)
+def score_term(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A mask or bias as the kernel reads it."""
+    if tensor.dtype == dtype and max(calls.strides_of(tensor)[2:]) <= MAX_NODE_STRIDE:
+        return tensor
+    return unexpanded(tensor).to(dtype, memory_format=torch.contiguous_format, copy=True)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attn_dispatch as ad
-from attn_dispatch_sm90 import abi, floyd, limits
+from attn_dispatch_sm90 import abi, calls, floyd, limits
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -93,27 +93,49 @@ def test_other_views_are_copied_but_not_expanded(view):
     assert (copy.data_ptr() % 16, strides) == (0, (0, 48, 24, 8))
 
 
-def test_a_repeated_call_follows_new_addresses_alignments_and_strides():
-    problem = choice((2, 2, 2), batch=1, head_size=8).problem
-    flat = torch.zeros(12, 144, dtype=torch.bfloat16)
-    layouts = [lambda row, at=at: row[at : at + 128].view(1, 4, 2, 2, 8) for at in (0, 8, 1, 16)]
-    for layout in (*layouts, lambda row: row[:128].view(1, 4, 2, 2, 8).transpose(2, 3), *layouts):
-        call, used = floyd.pointing_at(problem, abi.BACKWARD, [*map(layout, flat)])
-        fields = [name for name, kind in call._fields_ if kind is abi.AttnPairTensor]
+@pytest.mark.parametrize("bias_dtype", [torch.float32, torch.bfloat16])
+def test_a_repeated_call_follows_new_addresses_alignments_and_strides(bias_dtype):
+    problem = choice((2, 2, 2), batch=1, head_size=8, dropout_p=0.5, scale=3.0).problem
+    fields = [name for name, kind in abi.AttnFloydCall._fields_ if kind is abi.AttnPairTensor]
+    flat, earlier = torch.zeros(12, 144, dtype=torch.bfloat16), []
+    for step, start in enumerate((0, 8, 1, 16, 0, 8, 1, 16)):
+        pairs = [row[start : start + 128].view(1, 4, 2, 2, 8) for row in flat]
+        if step > 3:
+            pairs[5 + step % 2] = pairs[5 + step % 2].transpose(2, 3)
+        options = {
+            "mask": torch.ones(1, 1, 2, 1, 2, dtype=torch.bool),
+            "bias": torch.full((1, 4, 1, 1, 2), step, dtype=bias_dtype),
+            "seed": torch.tensor([step]),
+            "lengths": torch.tensor([2]),
+        }
+        args = problem.args._replace(**dict(zip(fields[:5], pairs, strict=False)), **options)
+        lse, grad_lse = torch.zeros(1), None if step % 2 else torch.zeros(1)
+        call, used, others = floyd.prepared(
+            problem, abi.BACKWARD, args, pairs, (lse, None, grad_lse)
+        )
+        earlier.append((args, lse, grad_lse, others))  # So that no address comes twice.
         for name, tensor in zip(fields, used, strict=True):
             assert getattr(call, name).data == tensor.data_ptr() and tensor.data_ptr() % 16 == 0
             assert getattr(call, name).strides[1:] == list(tensor.stride()[1:4])
+        bias = others[1]
+        assert bias.dtype == torch.float32 and bias.eq(step).all()
+        assert (call.bias.data, call.bias.strides[:]) == (bias.data_ptr(), [0, 2, 0, 0, 1])
+        assert (call.mask.data, call.mask.strides[:]) == (args.mask.data_ptr(), [0, 0, 2, 0, 1])
+        assert (call.lengths.data, call.lengths.element_bytes) == (args.lengths.data_ptr(), 8)
+        assert (call.seed, call.lse, call.row_max) == (args.seed.data_ptr(), lse.data_ptr(), None)
+        assert call.grad_lse == (None if grad_lse is None else grad_lse.data_ptr())
+        assert (call.scale, call.keep_scale, call.drop_below) == (3, 2, 2**31)
 
 
 def test_nodes_too_far_apart_are_copied():
     tensor = meta(2**32).as_strided((1, 1, 2, 2, 8), (0, 0, 2**30, 8, 1))
     assert floyd.addressable(tensor)[1] == (0, 0, 16, 8)
-    assert floyd.score_term(tensor, tensor.dtype)[1] == (0, 0, 16, 8, 1)
+    assert calls.strides_of(floyd.score_term(tensor, tensor.dtype)) == (0, 0, 16, 8, 1)
 
 
 def test_a_bias_is_widened_but_not_expanded():
     bias = torch.arange(6, dtype=torch.bfloat16).view(2, 1, 1, 1, 3).expand(2, 4, 5, 5, 3)
-    copy, strides = floyd.score_term(bias, torch.float32)
+    copy = floyd.score_term(bias, torch.float32)
     assert torch.equal(copy.expand_as(bias), bias.float())
-    assert strides == (3, 0, 0, 0, 1)
-    assert floyd.score_term(copy, torch.float32)[0] is copy
+    assert calls.strides_of(copy) == (3, 0, 0, 0, 1)
+    assert floyd.score_term(copy, torch.float32) is copy
