@@ -6,6 +6,7 @@ from attn_dispatch.plugin import Backend, Kernel, Target, hookimpl
 from attn_dispatch_sm90 import calls, floyd, library, limits
 from attn_dispatch_sm90.ranks import (
     block_sparse_backward_rank,
+    floyd_forward_rank,
     sliding_tile_backward_rank,
     sliding_tile_forward_rank,
     usual_rank,
@@ -41,7 +42,7 @@ _floyd = functools.partial(
 )
 
 KERNELS = (
-    _floyd(direction="forward", run=floyd.forward),
+    _floyd(direction="forward", run=floyd.forward, rank=floyd_forward_rank),
     _floyd(direction="backward", run=floyd.backward),
     _sliding_tile(
         direction="forward", run=calls.forward, rank=sliding_tile_forward_rank, deterministic=True

@@ -3,6 +3,8 @@
 import math
 import statistics
 
+import torch
+
 from attn_dispatch.plugin import Problem, Rank, SlidingTileArgs
 from attn_dispatch_sm90.limits import UNIT, is_even, tile_on_canvas
 
@@ -22,6 +24,13 @@ FEWEST_KEYS_ONCE_PACKED, PACKING_IN_KEYS = {64: 256, 128: 128}, 512
 FEWEST_KEY_BLOCKS_PER_MULTIPROCESSOR = 3
 # From here on, a head's queries and the sums of their gradients are far larger than L2.
 LONG_SEQUENCE = 96 << 10
+
+# Past the first size, few of floyd's clusters fit the card at once. Up to the second, one takes as
+# much room as for 64 nodes and does less work in it.
+MOST_NODES_THAT_PACK, MOST_NODES_THAT_WASTE_ROOM = 48, 56
+# Heads of all graphs. One wave of clusters waits for the host, where a single launch wins. Over a
+# few waves, Triton's many small blocks fill the card better.
+HEADS_IN_ONE_WAVE, HEADS_IN_FEW_WAVES = 16, 48
 
 
 def usual_rank(problem: Problem) -> int:
@@ -87,3 +96,23 @@ def block_sparse_backward_rank(problem: Problem) -> int:
         return usual_rank(problem)
     kind = "grouped" if _group(problem) > 1 else "long"
     return _slower(problem, f"blocks of 64 over {kind} heads of size 64, unless the mask is dense")
+
+
+def _triton_wins_floyd(problem: Problem) -> bool:
+    batch, heads, *nodes = problem.args.score_shape
+    if min(nodes) <= MOST_NODES_THAT_PACK or batch * heads <= HEADS_IN_ONE_WAVE:
+        return False
+    if not problem.options.isdisjoint({"return_lse", "return_stats"}):
+        return False  # These would get its slower kernels, with fp32 scores.
+    if batch * heads <= HEADS_IN_FEW_WAVES:
+        return True
+    if problem.dtype == torch.float16 and problem.head_size > 64:
+        return False  # Here the low bits of its scores cost it its lead.
+    return max(nodes) <= MOST_NODES_THAT_WASTE_ROOM or "lengths" in problem.options
+
+
+def floyd_forward_rank(problem: Problem) -> int:
+    """It decides for the backward too, since Triton's fast forward pairs only with its own."""
+    if _triton_wins_floyd(problem):
+        return _slower(problem, f"graphs of over {MOST_NODES_THAT_PACK} nodes fill the card badly")
+    return usual_rank(problem)

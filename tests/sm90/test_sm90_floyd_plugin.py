@@ -13,9 +13,9 @@ def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def choice(nodes=(40, 40, 40), batch=48, head_size=64, **options):
+def choice(nodes=(40, 40, 40), batch=48, head_size=64, dtype=torch.bfloat16, **options):
     i, k, j = nodes
-    q, ij, jk = (meta(batch, 4, *pair, head_size) for pair in ((i, k), (i, j), (j, k)))
+    q, ij, jk = (meta(batch, 4, *pair, head_size, dtype=dtype) for pair in ((i, k), (i, j), (j, k)))
     return ad.explain("floyd", q.requires_grad_(), ij, ij, jk, jk, device="h100", **options)
 
 
@@ -27,6 +27,26 @@ def test_floydnets_calls_are_taken():
     options = {"mask": meta(48, 1, 40, 1, 40, dtype=torch.bool), "dropout_p": 0.1, "softcap": 5.0}
     chosen = choice(**options, lengths=meta(48, dtype=torch.int32), bias=meta(40))
     assert (chosen.backend, chosen.backward_backend) == ("sm90", "sm90")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "changes", "backend"),
+    [
+        (48, {}, "sm90"),
+        (49, {}, "triton"),
+        (56, {}, "triton"),
+        (57, {}, "sm90"),
+        (57, {"batch": 12}, "triton"),
+        (57, {"lengths": meta(48, dtype=torch.int32)}, "triton"),
+        (53, {"batch": 4}, "sm90"),
+        (53, {"return_lse": True}, "sm90"),
+        (53, {"head_size": 128, "dtype": torch.float16}, "sm90"),
+        (53, {"head_size": 256}, "sm90"),
+    ],
+)
+def test_triton_takes_the_graphs_whose_clusters_pack_badly(nodes, changes, backend):
+    chosen = choice((nodes,) * 3, **changes)
+    assert (chosen.backend, chosen.backward_backend) == (backend, backend)
 
 
 def test_a_learned_bias_goes_back_through_triton():
