@@ -31,8 +31,8 @@ Step = Callable[[], list[Tensor]]
 
 DEVICE = "cuda"
 HEAD_SIZES = {"floydnet": 64, "fastvideo": 128}
-# The sides take turns, so that a drifting clock or a busy host slows both.
-ROUNDS = 3
+# The sides take short turns, so that a drifting clock or a busy host slows both.
+FEWEST_ROUNDS, TURN_SECONDS = 3, 0.1
 # Two bf16 computations of the same thing lie about 0.5% apart.
 LARGEST_GAP = 0.02
 # Inductor warms a CUDA graph up in one step and records it in the next.
@@ -173,9 +173,10 @@ def check(race: Race) -> float:
 
 def measure(workload: str, race: Race, gap: float, seconds: float) -> Iterator[Row]:
     steps = {race.peer: race.theirs, AUTO: race.ours}
+    count = max(FEWEST_ROUNDS, round(seconds / TURN_SECONDS))
     rounds = [
-        {name: timing.median_ms(step, DEVICE, seconds / ROUNDS) for name, step in steps.items()}
-        for _ in range(ROUNDS)
+        {name: timing.median_ms(step, DEVICE, seconds / count) for name, step in steps.items()}
+        for _ in range(count)
     ]
     for name, step in steps.items():
         medians, repeats = zip(*(times[name] for times in rounds), strict=True)
