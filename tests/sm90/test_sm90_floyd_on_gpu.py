@@ -84,7 +84,8 @@ def test_a_backward_over_some_pivots_takes_the_merged_result(dtype):
         torch.testing.assert_close(torch.cat([first[n], second[n]], axis), whole[n])
 
 
-def test_graphs_of_one_node_with_dropout_and_large_keys():
+def test_a_few_saturated_rows_with_dropout():
+    """On a GPU this seed gives two graphs of two visible nodes, with large keys."""
     outcome = run_cell(Cell("floyd", "random_498", "sm90", "cuda", "bfloat16", "backward"))
     assert outcome.status == "passed", outcome.reason
 
