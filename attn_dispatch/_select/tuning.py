@@ -8,10 +8,12 @@ from attn_dispatch._contract.kernel import Problem
 from attn_dispatch._select import registry, subjects
 from attn_dispatch._select.choice import Tuning, Verdict, pairs
 from attn_dispatch._select.override import Conditions, parse
-from attn_dispatch._select.table import Subject
+from attn_dispatch._select.table import Subject, Timing
 
 SMALLEST_GAIN = 0.02
 """Of the default's time. Two runs differ by about this much, however quiet each of them is."""
+
+LAST_RESORT = Timing("skipped", "it is a last resort for this call")
 
 Pair = tuple[Verdict | None, Verdict | None]
 Outcome = tuple[Sequence[Verdict], Sequence[Verdict], Tuning | None]
@@ -99,6 +101,10 @@ def _reordered(
     kernels = (k for backend in catalog.backends().values() for k in backend.kernels_by_id)
     present = {(k.direction, k.label) for k in kernels if k.op == op}
     entry, misfit = catalog.table.look_up(subject, present)
+    for contender, verdict in candidates.items():
+        # What made it one, such as a large `scale`, need not be part of the subject.
+        if entry and entry.timing(contender) == LAST_RESORT and not is_last_resort(verdict):
+            entry, misfit = None, f"it has no time for the {verdict.direction} on {verdict.label}"
     if entry is None:
         return forwards, backwards, Tuning(subject, candidates, None, misfit)
     timed = {id(v): replace(v, timing=entry.timing(c)) for c, v in candidates.items()}

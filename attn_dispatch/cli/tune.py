@@ -19,6 +19,11 @@ from attn_dispatch._select.choice import Choice, Verdict
 from attn_dispatch.cli import _arguments
 from attn_dispatch.cli._output import print_table
 
+_NOT_TIMED_AGAIN = (
+    "These times are those of an earlier entry, which serves lighter data too. The kernels were "
+    "not timed again: for that, name a new file and leave ATTN_DISPATCH_TUNING unset."
+)
+
 
 def _device(name: str | None) -> torch.device:
     present = attn_dispatch.devices()
@@ -106,7 +111,7 @@ def tune(
         bool, typer.Option(help="Count the host's time for a launch. Not for CUDA graphs.")
     ] = True,
 ) -> None:
-    """Time every eligible kernel on random data of these shapes. Exits with 1 if none was timed."""
+    """Time every eligible kernel on random data of these shapes. Exits with 1 without a time."""
     if not 0 < density <= 1:
         raise checks.wrong("--density", f"is {density}", "more than 0, and at most 1")
     spec, place = registry.op_spec(op), _device(device)
@@ -120,10 +125,13 @@ def tune(
     torch.use_deterministic_algorithms(deterministic)
     try:
         with attn_dispatch.tune(output, host_time=host_time):
+            known = attn_dispatch.explain(op, **named, backend=backend).tuning
             attn_dispatch.call(op, **named, backend=backend)
         choice = attn_dispatch.explain(op, **named, backend=backend)
     finally:
         torch.use_deterministic_algorithms(before)
     header = ("Direction", "Kernel", "ms", "Noise", "Device", "Host", "")
     print_table(choice.summary, header, [_row(choice, v) for v in choice.verdicts if v.timing])
+    if known and known.entry and choice.tuning and choice.tuning.entry == known.entry:
+        typer.echo(_NOT_TIMED_AGAIN, err=True)
     raise typer.Exit(0 if any(verdict.ms is not None for verdict in choice.verdicts) else 1)

@@ -119,6 +119,14 @@ def test_a_kernel_that_ranks_itself_last_for_a_call_stays_there(field, qkv):
     assert "not timed: it is a last resort" in str(tuned("split_k", *qkv(keys=99), scale=1e3))
 
 
+def test_a_kernel_that_was_a_last_resort_when_timed_is_not_held_to_it(field, qkv):
+    field.add("unsafe", 1.0, rank=lambda problem: -1 if problem.args.scale > 100 else 10)
+    assert tuned("split_k", *qkv(), scale=1e3).backend == "reference"
+    choice = ad.explain("split_k", *qkv())
+    assert choice.backend == "unsafe" and "no time for the forward on unsafe" in str(choice)
+    assert tuned("split_k", *qkv()).forward.ms == 1
+
+
 def test_a_table_does_not_make_a_gpu_call_unfit_for_capture(field, qkv):
     field.add("old", 20.0, rank=20)
     field.add("waits", 1.0, capturable=False)

@@ -52,6 +52,14 @@ def test_a_file_gets_the_entries_of_its_own_block_wherever_they_were_timed(path,
     assert [len(entries(p)) for p in (path, outer, inner)] == [1, 3, 1]
 
 
+def test_an_entry_that_was_only_read_is_not_written_over_a_later_one(path, qkv):
+    later = table_file.read(path)[0]._replace(host_time=False)
+    with ad.tune(path):
+        table_file.merge(path, [later])
+        ad.split_k(*qkv())
+    assert table_file.read(path) == [later]
+
+
 STALE = {
     "it was timed on A100": lambda entry: entry.update(device="A100"),
     "it was timed with torch 1.0": lambda e: e["kernels"][0]["software"].update(torch="1.0"),
@@ -187,6 +195,13 @@ def test_the_command_prints_a_table_and_writes_nothing_unasked(
     assert ["forward", "new", "10", "0", "10", "0", "chosen"] in rows
     assert ["backward", "new", "60", "0", "60", "0"] in rows
     assert os.listdir(tmp_path) == []
+
+
+def test_the_command_says_when_its_times_are_the_files(tmp_path, field, capsys):
+    words = ["block_sparse", "block_mask=2x4x8", "block_size=4", "--device", "cpu"]
+    for density, reused in ((1, False), (0.1, True)):
+        assert command(*words, "--density", density, "-o", tmp_path / "t.json") == 0
+        assert ("not timed again" in capsys.readouterr().err) == reused
 
 
 def test_the_command_fills_shapes_with_data(field):

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import attn_dispatch as ad
 from attn_dispatch._runtime import traced
-from attn_dispatch._runtime.tuning import session
+from attn_dispatch._runtime.tuning import agreement, session
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
@@ -146,3 +146,41 @@ def test_a_kernel_may_call_an_op_and_calls_without_kernels_pass(field, qkv):
         assert ad.split_k(*(t.to("meta") for t in qkv())).is_meta
         ad.split_k(*qkv())
         assert ad.explain("split_k", *qkv()).forward.ms == 100
+
+
+def backward_by_autograd(problem, args, result, upstream, grads):
+    with torch.enable_grad():
+        inputs = [tensor.detach().requires_grad_() for tensor in args[:3]]
+        out = torch.nn.functional.scaled_dot_product_attention(*inputs)
+        for name, grad in zip("qkv", torch.autograd.grad(out, inputs, upstream.out), strict=True):
+            grads[name].copy_(grad)
+
+
+@pytest.mark.filterwarnings("error::attn_dispatch.BackendWarning")
+def test_a_checkpoint_does_not_see_what_a_timed_kernel_saves(field, qkv):
+    def gradients(block):
+        inputs = qkv(grad=True, queries=1)
+        with block:
+            return torch.autograd.grad(
+                checkpoint(layer, *inputs, use_reentrant=False).sum(), inputs
+            )
+
+    with backend("wrapper", kernel("split_k", "backward", run=backward_by_autograd)):
+        torch.testing.assert_close(gradients(contextlib.nullcontext()), gradients(ad.tune()))
+
+
+def test_a_recomputation_gets_its_forwards_kernel_after_an_attempt_that_failed(
+    field, qkv, monkeypatch
+):
+    def short_once(*call):
+        monkeypatch.setattr(agreement, "sketch", sketch)
+        raise torch.OutOfMemoryError
+
+    sketch, inputs = agreement.sketch, qkv(grad=True)
+    monkeypatch.setattr(agreement, "sketch", short_once)
+    field.add("old", 20.0, 30.0, rank=20)
+    field.add("twin", 10.0, 10.0, private_lse=True)
+    with ad.tune(), pytest.warns(ad.BackendWarning, match="too little free memory"):
+        ran = field.ran(checkpoint, layer, *inputs, use_reentrant=False)
+    assert ran[-2:] == ["old forward", "old backward"]
+    assert field.ran(layer, *inputs) == ["twin forward", "twin backward"]

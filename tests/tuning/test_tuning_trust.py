@@ -34,7 +34,6 @@ FAULTS = {
     "the LSE differs": lambda p, a, result: result.lse.div_(math.log(2)),
     "the output is NaN": lambda p, a, result: result.out[0, 1, 1, 3].fill_(math.nan),
     "it raised ValueError: no": raising(ValueError("no")),
-    "it raised SystemExit": raising(SystemExit()),
     "it ran out of memory": raising(torch.OutOfMemoryError()),
 }
 
@@ -71,11 +70,20 @@ def test_a_kernel_that_fails_only_while_it_is_timed_is_not_trusted(field, qkv):
         assert tuned("split_k", *qkv()).backend == "reference"
 
 
-def test_ctrl_c_ends_the_block(field, qkv):
-    field.add("stopped", 1.0, after=raising(KeyboardInterrupt()), rank=-1)
-    with pytest.raises(KeyboardInterrupt):
+@pytest.mark.parametrize("runs", [1, 3], ids=["checked", "timed"])
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, SystemExit])
+def test_ctrl_c_or_a_signal_handlers_exit_ends_the_block_and_blames_no_kernel(
+    field, qkv, stop, runs
+):
+    def interrupted(*call):
+        if len(field.log) == runs:
+            raise stop
+
+    field.add("stopped", 1.0, after=interrupted, rank=-1)
+    with pytest.raises(stop):
         tuned("split_k", *qkv())
     assert field.ran(ad.split_k, *qkv()) == []
+    assert "tuning" not in str(ad.explain("split_k", *qkv()))
 
 
 @pytest.mark.parametrize("limit", ["_MOST_FALLBACK_FLOPS", "_MOST_FALLBACK_ELEMENTS"])
@@ -120,6 +128,15 @@ def test_data_with_nan_decides_nothing_and_is_not_tried_for_ever(rivals, qkv):
             assert rivals.ran(ad.split_k, q * math.nan, k, v)[-1] == "old forward"
     assert len(warned) == 3
     assert tuned("split_k", q, k, v).backend == "new"
+
+
+def test_a_kernel_that_hides_the_datas_nan_does_not_become_the_judge(field, qkv):
+    field.add("sound", 20.0, rank=20)
+    field.add("saturating", 1.0, after=lambda p, a, r: [t.nan_to_num_() for t in r[:2]])
+    q, k, v = qkv()
+    q[0, 0, 0, 0] = math.nan
+    with pytest.warns(ad.BackendWarning, match="not tuned: .*NaN"):
+        assert tuned("split_k", q, k, v).backend == "sound"
 
 
 def test_gradients_that_cancel_and_rows_out_of_range_raise_no_alarm(field, qkv):

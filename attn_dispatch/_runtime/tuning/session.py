@@ -36,6 +36,8 @@ class _Block:
     path: Path | None
     host_time: bool
     progress: bool
+    loaded: frozenset[Entry]
+    """What the file held at the start."""
     met: dict[Subject, Entry] = field(default_factory=dict)
     """The entries of its calls, with those that were timed again and are not yet in force."""
     unsaved: dict[Subject, Entry] = field(default_factory=dict)
@@ -43,8 +45,10 @@ class _Block:
     captured: set[Subject] = field(default_factory=set)
 
     def note(self, entry: Entry) -> None:
-        if self.met.get(entry.subject) != entry:
-            self.met[entry.subject] = self.unsaved[entry.subject] = entry
+        is_new = self.met.get(entry.subject) != entry and entry not in self.loaded
+        self.met[entry.subject] = entry
+        if is_new:
+            self.unsaved[entry.subject] = entry
             # So that a run that is killed keeps its times. The block's end reports a failure.
             with contextlib.suppress(InvalidInputError, OSError):
                 self.save()
@@ -114,8 +118,9 @@ def tune(
         InvalidInputError: the file is damaged or newer. It is left as it is.
     """
     file = None if path is None else _path(path)
-    block = _Block(file, checks.flag("host_time", host_time), checks.flag("progress", progress))
+    host_time, progress = checks.flag("host_time", host_time), checks.flag("progress", progress)
     known = [] if file is None else table_file.merge(file, ())
+    block = _Block(file, host_time, progress, frozenset(known))
     with _turn, registry.lock:
         _extend_table(known)
         _blocks.append(block)
@@ -176,8 +181,9 @@ def _measure(plan: Plan, call: Call, args: Any, saved: Saved | None) -> None:
     entry = Entry(
         subject, tuple(map(timings.__getitem__, subject.contenders)), flops, block.host_time
     )
-    in_use = tuning.entry is not None and any(tuning.entry.subject in b.met for b in _blocks)
-    if in_use:
+    # After an attempt that failed, the call ran all the same.
+    served = {subject, tuning.entry.subject} if tuning.entry else {subject}
+    if any(b.attempts[subject] or served & b.met.keys() for b in _blocks):
         _deferred[subject] = entry
     else:
         _extend_table([entry])

@@ -95,9 +95,9 @@ def race(
     watch: Stopwatch,
     steps: Mapping[K, Step],
     host_time: bool,
-    failure: Callable[[BaseException], Timing],
+    failure: Callable[[Exception], Timing],
 ) -> dict[K, Timing]:
-    """The steps are warm. `failure` describes an error from one of them, or raises it."""
+    """The steps are warm. `failure` describes an error from one of them."""
     samples: dict[K, list[tuple[float, float]]] = {key: [] for key in steps}
     last: dict[K, tuple[float, float]] = {}
     timings: dict[K, Timing] = {}
@@ -106,7 +106,7 @@ def race(
         for key in list(running):
             try:
                 last[key] = watch.turn(steps[key], last.get(key))
-            except BaseException as error:
+            except Exception as error:
                 timings[key] = failure(error)
                 running.remove(key)
                 continue

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hooks
 
-from attn_dispatch._contract.errors import describe, is_fault
+from attn_dispatch._contract.errors import describe
 from attn_dispatch._contract.kernel import Result
 from attn_dispatch._contract.tensors import is_quantized
 from attn_dispatch._runtime.binding import Call
@@ -19,7 +20,7 @@ from attn_dispatch._runtime.tuning import agreement, stopwatch
 from attn_dispatch._runtime.tuning.agreement import LSE, OUT, Sketches
 from attn_dispatch._select.choice import Verdict, pairs
 from attn_dispatch._select.table import Contender, Timing
-from attn_dispatch._select.tuning import is_fallback, is_last_resort
+from attn_dispatch._select.tuning import LAST_RESORT, is_fallback, is_last_resort
 
 # Past these the fallback would take seconds, and memory that the model may need.
 _MOST_FALLBACK_FLOPS, _MOST_FALLBACK_ELEMENTS = 5e10, 1 << 28
@@ -34,9 +35,8 @@ class Inconclusive(Exception):
     """This call says nothing about the kernels, though a later one may."""
 
 
-def _failure(error: BaseException) -> Timing:
-    if not is_fault(error):
-        raise error
+def _failure(error: Exception) -> Timing:
+    """Not for `SystemExit`, which a signal handler may raise in the middle of any kernel."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return Timing("failed", _OUT_OF_MEMORY)
     return Timing("failed", f"it raised {describe(error).splitlines()[0][:200]}")
@@ -54,11 +54,21 @@ def _poisoning(step: Step) -> Step:
     return step._replace(run=run)
 
 
+def _under_saved_tensors_hooks() -> bool:
+    try:
+        with disable_saved_tensors_hooks("It raises if there are any."):
+            return False
+    except RuntimeError:
+        return True
+
+
 @contextlib.contextmanager
 def _undisturbed(device: torch.device) -> Iterator[None]:
     """No autograd or autocast within, and the same random state after."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
+        if _under_saved_tensors_hooks():  # A checkpoint would count what a kernel's autograd saves.
+            stack.enter_context(saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
         if torch.amp.is_autocast_available(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
         stack.callback(torch.set_rng_state, torch.get_rng_state())
@@ -107,7 +117,7 @@ class Trial:
         side = [c for c in self.candidates if c.direction == direction]
         for contender in side[1:]:
             if is_last_resort(self.candidates[contender]):
-                self.timings[contender] = Timing("skipped", "it is a last resort for this call")
+                self.timings[contender] = LAST_RESORT
         side = [c for c in side if c not in self.timings]
         for contender in side:
             is_default_with_rivals = contender is side[0] and len(side) > 1
@@ -197,7 +207,7 @@ class Trial:
             try:
                 results = run(self._plan_for(contender, poisoned=True))
                 self.watch.wait()
-            except BaseException as error:
+            except Exception as error:
                 self.timings[contender] = _failure(error)
                 continue
             sketches[contender] = sketch(self.candidates[contender], results)
@@ -225,8 +235,11 @@ class Trial:
         sound = [contender for contender in sketches if agreement.is_finite(sketches[contender])]
         if not sound:
             raise Inconclusive("every kernel gives NaN or infinity on this data")
-        exact = [c for c in sound if getattr(self.candidates[c].kernel, "error_rule", None) is None]
-        judges = [c for c in exact if self._is_fallback(c)] or exact or sound
+        exact = [c for c in sketches if not getattr(self.candidates[c].kernel, "error_rule", None)]
+        best_placed = [c for c in exact if self._is_fallback(c)] or exact or sound
+        # The NaN may be the data's, and a kernel that hides it must not judge the others.
+        if not (judges := [c for c in best_placed if c in sound]):
+            raise Inconclusive(f"{best_placed[0].label} gives NaN or infinity on this data")
         logits = (agreement.largest_logit(sketches[c][LSE]) for c in judges if LSE in sketches[c])
         self.logit = next(logits, self.logit)
         spec, is_small = self.plan.spec, self.elements <= _MOST_ELEMENTS_FOR_ERROR_BOUNDS
