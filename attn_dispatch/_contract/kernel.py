@@ -232,6 +232,8 @@ class Backend:
     """Slow by design: an accelerator call that lands here warns."""
     optional: bool = False
     """Its software is an extra that few machines have, so no call warns of its absence."""
+    load: Callable[[], object] | None = None
+    """A second `probe`, for slow imports. It waits until one of the kernels would be chosen."""
 
     @functools.cached_property
     def kernels_by_id(self) -> Mapping[KernelId, Kernel]:

@@ -46,7 +46,9 @@ def backends() -> list[BackendStatus]:
     statuses = []
     for plugin in registry.plugins():
         failures: dict[str, BackendUnavailable | None] = {
-            backend.name: registry.missing_software(backend) or _missing_hardware(backend, plugin)
+            backend.name: registry.missing_software(backend)
+            or registry.load_failures.get(backend)
+            or _missing_hardware(backend, plugin)
             for backend in plugin.backends
         }
         if plugin.failure is not None:

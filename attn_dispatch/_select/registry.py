@@ -30,6 +30,8 @@ lock = threading.RLock()
 on_change: list[Callable[[], None]] = []
 """Called whenever plugins, devices or measured times change, so that choices can be forgotten."""
 pretended: dict[torch.device, Device] = {}
+load_failures: dict[Backend, BackendUnavailable | None] = {}
+"""Of the backends that were about to be chosen."""
 
 
 class Catalog(NamedTuple):
@@ -153,11 +155,10 @@ def op_spec(name: object) -> OpSpec[Any]:
     return known[name]
 
 
-@functools.cache
-def missing_software(backend: Backend) -> BackendUnavailable | None:
+def _failure_of(probe: Callable[[], object] | None) -> BackendUnavailable | None:
     try:
-        if backend.probe is not None:
-            backend.probe()
+        if probe is not None:
+            probe()
     except BackendUnavailable as failure:
         return failure
     except BaseException as error:
@@ -165,6 +166,17 @@ def missing_software(backend: Backend) -> BackendUnavailable | None:
             raise
         return BackendUnavailable(f"its probe failed: {describe(error)}", "Repair or uninstall it.")
     return None
+
+
+@functools.cache
+def missing_software(backend: Backend) -> BackendUnavailable | None:
+    return _failure_of(backend.probe)
+
+
+def loads(backend: Backend) -> bool:
+    if backend not in load_failures:
+        load_failures[backend] = _failure_of(backend.load)
+    return load_failures[backend] is None
 
 
 @functools.cache

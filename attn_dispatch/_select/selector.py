@@ -91,11 +91,13 @@ def _judge(
     if not forced and all(target.emulated for target in targets):
         return replace(verdict, reasons=("is interpreted here, so it runs only when named",))
     verdict = replace(verdict, suits_device=True)
+    # Without its software, an extra is neither a fault nor the cause of a slow call.
+    needed = not backend.optional
     if not elsewhere and (failure := registry.missing_software(backend)):
-        return replace(verdict, reasons=_unavailable(failure), broken=not backend.optional)
+        return replace(verdict, reasons=_unavailable(failure), suits_device=needed, broken=needed)
     try:
         if not elsewhere and (outdated := tuple(_version_reasons(kernel))):
-            return replace(verdict, reasons=outdated, broken=True)
+            return replace(verdict, reasons=outdated, suits_device=needed, broken=needed)
         reasons = tuple(_limit_reasons(kernel, problem))
         # A plugin's own check may rely on its declared limits, so it runs only within them.
         if not reasons and kernel.check is not None:
@@ -103,6 +105,8 @@ def _judge(
             reasons = (objections,) if isinstance(objections, str) else tuple(map(str, objections))
         if reasons:
             return replace(verdict, reasons=reasons)
+        if not elsewhere and (failure := registry.load_failures.get(backend)):
+            return replace(verdict, reasons=_unavailable(failure), broken=True)
         rank = kernel.rank(problem) if callable(kernel.rank) else kernel.rank
         caveat = rank.reason if isinstance(rank, Rank) else ""
         return replace(verdict, rank=operator.index(rank), caveat=caveat)
@@ -170,6 +174,10 @@ def choose(
         ]
     backward = next((verdict for verdict in backwards if not verdict.reasons), None)
     served = forward or backward_only
+    if served and not elsewhere:
+        backends = conditions.catalog.backends()
+        if not all(registry.loads(backends[v.backend]) for v in (forward, backward) if v):
+            return choose(problem, conditions, backward_only=backward_only)
     spec = registry.op_spec(problem.op)
     remark = spec.describe(problem.args) if spec.describe else ""
     verdicts = (*forwards, *backwards)

@@ -40,5 +40,12 @@ KERNELS = tuple(_kernel(op, direction) for op in _OPTIONS for direction in ("for
 @hookimpl
 def attn_dispatch_backends() -> list[Backend]:
     return [
-        Backend(name="cudnn", api_version=1, kernels=KERNELS, probe=library.probe, optional=True)
+        Backend(
+            name="cudnn",
+            api_version=1,
+            kernels=KERNELS,
+            probe=library.probe,
+            optional=True,
+            load=library.load,
+        )
     ]

@@ -1,4 +1,4 @@
-"""Finds and loads the library. Importing it takes seconds, so that waits until it may run."""
+"""Finds and loads the library. Importing it takes seconds, so that waits until it is chosen."""
 
 import functools
 import importlib
@@ -12,9 +12,7 @@ from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
-import attn_dispatch
 from attn_dispatch.plugin import BackendUnavailable
-from attn_dispatch_cudnn.architectures import ARCHITECTURES
 
 FRONTEND, VERSIONS = "nvidia-cudnn-frontend", ">=1.35,<2"
 REQUIRES = {FRONTEND: VERSIONS, "nvidia-cutlass-dsl": ">=4.8", "triton": ">=3.6"}
@@ -29,9 +27,13 @@ def api() -> Any:
     except Exception as error:
         raise BackendUnavailable(
             f"{FRONTEND} does not load: {type(error).__name__}: {error}",
-            f"It needs a driver for CUDA 13, and: {INSTALL}",
+            INSTALL,
         ) from error
     return module
+
+
+def load() -> None:
+    api()
 
 
 def _check_triton() -> None:
@@ -56,7 +58,3 @@ def probe() -> None:
     if not SpecifierSet(VERSIONS).contains(version, prereleases=True):
         raise BackendUnavailable(f"{FRONTEND} is {version}; it needs {VERSIONS}", INSTALL)
     _check_triton()
-    # Where it is the first choice, a broken install must not take the calls that Triton can serve.
-    present = {device.architecture for device in attn_dispatch.devices()}
-    if present & ARCHITECTURES.keys() - {"sm_90"}:
-        api()

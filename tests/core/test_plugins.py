@@ -236,6 +236,7 @@ def one_backend(*kernels, **fields):
     [
         types.SimpleNamespace(attn_dispatch_backends=hookimpl(lambda: leave())),
         one_backend(kernel(), probe=leave),
+        one_backend(kernel(), load=leave),
         one_backend(kernel(check=leave)),
         one_backend(kernel(rank=leave)),
         one_backend(kernel(check=lambda problem: [404])),

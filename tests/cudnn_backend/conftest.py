@@ -14,6 +14,7 @@ from attn_dispatch_cudnn import library, slots
 
 def _forget():
     registry.missing_software.cache_clear()
+    registry.load_failures.clear()
     software.installed_version.cache_clear()
     registry.changed()
 

@@ -10,6 +10,7 @@ from helpers import python
 
 import attn_dispatch as ad
 from attn_dispatch._contract.device import KNOWN_DEVICES
+from attn_dispatch._select import override, selector
 from attn_dispatch.testing import pretend_device
 from attn_dispatch_cudnn import layout, library
 
@@ -135,14 +136,53 @@ def test_without_the_extra_calls_go_elsewhere_in_silence(
             ad.call("block_sparse", q, q, q, mask, backend="cudnn")
 
 
-@pytest.mark.parametrize(("name", "loads"), [("b200", True), ("h200", False)])
-def test_the_library_is_tried_early_only_where_it_comes_first(installed, monkeypatch, name, loads):
-    if torch.cuda.is_available():
-        pytest.skip("the real card counts too")
+def test_an_old_dependency_draws_no_warning(installed, fresh_warnings):
+    installed["nvidia-cutlass-dsl"] = "4.2.0"
+    q, mask = torch.zeros(1, 1, 64, 16, dtype=HALF), torch.ones(1, 1, 1, dtype=torch.bool)
+    with pretend_device(KNOWN_DEVICES["h200"]), warnings.catch_warnings():
+        warnings.simplefilter("error", ad.BackendWarning)
+        ad.call("block_sparse", q, q, q, mask, backend="cudnn,triton")
+        assert "not 4.2.0" in str(ad.explain("block_sparse", q, q, q, mask))
+
+
+def test_a_slow_call_is_not_blamed_on_the_missing_extra(installed, fresh_warnings):
+    installed["nvidia-cudnn-frontend"] = None
+    q, mask = torch.zeros(1, 1, 64, 16).double(), torch.ones(1, 1, 1, dtype=torch.bool)
+    slow = pytest.warns(ad.BackendWarning, match="slow 'reference'")
+    with pretend_device(KNOWN_DEVICES["b200"]), slow as caught:
+        ad.call("block_sparse", q, q, q, mask)
+    assert not any("cudnn" in str(warning.message) for warning in caught)
+
+
+@pytest.fixture
+def broken_install(installed, monkeypatch):
     library.api.cache_clear()
     monkeypatch.setitem(sys.modules, "cudnn.block_sparse_attention.api", None)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "comes_first"),
+    [
+        ("b200", (1, 1, 64, 128), True),
+        ("h200", (1, 40, 2**16, 96), True),
+        ("h200", (1, 1, 64, 96), False),
+    ],
+)
+def test_the_library_loads_only_to_serve_and_is_passed_over_if_broken(
+    broken_install, name, shape, comes_first
+):
+    problem = masked(name, shape).problem
     with pretend_device(KNOWN_DEVICES[name]):
-        assert ("does not load" in status().reason) == loads
+        assert status().available
+        assert selector.choose(problem, override.conditions()).backend == "triton"
+        assert ("does not load" in status().reason) == comes_first
+
+
+def test_a_broken_install_warns_and_the_call_runs(broken_install, fresh_warnings):
+    q, mask = torch.ones(1, 1, 64, 64, dtype=HALF), torch.ones(1, 1, 1, dtype=torch.bool)
+    passed_over = pytest.warns(ad.BackendWarning, match="'cudnn' is not used: .* does not load")
+    with pretend_device(KNOWN_DEVICES["h200"]), passed_over:
+        assert torch.equal(ad.call("block_sparse", q, q, q, mask, backend="cudnn,triton"), q)
 
 
 def test_it_needs_a_compiler_for_triton(installed, monkeypatch):
