@@ -54,7 +54,8 @@ def video_blocks(args: SlidingTileArgs, block: int) -> int:
 
 def _tiled(args: SlidingTileArgs, block: int) -> Layout:
     blocks = video_blocks(args, block) + ceil_div(args.text_tokens, block)
-    in_window = max(map(math.prod, args.window)) * tokens_that_choose_alike(args) // block
+    tiles = max(map(math.prod, args.window), default=0)
+    in_window = tiles * tokens_that_choose_alike(args) // block
     capacity = _capacity(blocks if args.text_tokens else min(blocks, in_window))
     short = args.text_len is not None or blocks * block != args.q.shape[2]
     reordered = args.order == "raster" or args.video_start % block != 0

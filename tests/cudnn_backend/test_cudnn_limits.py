@@ -118,6 +118,11 @@ def test_larger_blocks_are_taken_unless_they_are_padded_more(canvas, tile, block
     assert layout.best(tiled("b200", canvas, tile).problem, "forward").block == block
 
 
+def test_a_video_without_heads_is_judged():
+    video = {"canvas": (1, 8, 8), "tile": (1, 8, 8), "window": (1, 1, 1), "order": "tile"}
+    assert not last_verdict(explain("sliding_tile", "b200", (1, 0, 64, 128), **video)).reasons
+
+
 def status():
     return next(record for record in ad.backends() if record.name == "cudnn")
 
