@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attn_dispatch.bench import plan, results
-from attn_dispatch.bench.peers import PEERS, blocks
+from attn_dispatch.bench.peers import PEERS, blocks, cudnn
 from attn_dispatch.bench.peers.base import DeclinedError
 from attn_dispatch.bench.shapes import BlockSparse, SlidingChunk, SlidingTile
 from attn_dispatch.testing import dense
@@ -49,6 +49,17 @@ def test_the_blocks_express_the_op(shape, size):
 def test_a_pattern_that_is_not_whole_blocks_is_declined(shape):
     with pytest.raises(DeclinedError):
         blocks.as_blocks(shape.spec.normalize(**shape.inputs("meta")))
+
+
+@pytest.mark.parametrize(
+    ("major", "size", "top_k", "counted"),
+    [(10, 128, 3, True), (10, 128, 2, False), (10, 64, 3, False), (9, 128, 3, False)],
+)
+def test_cudnn_is_told_lengths_that_it_takes(monkeypatch, major, size, top_k, counted):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
+    shape = BlockSparse(heads=1, head_size=8, blocks=5, top_k=top_k, block_size=size)
+    pattern = cudnn._pattern(blocks.as_blocks(shape.spec.normalize(**shape.inputs("cpu"))))
+    assert (pattern["q2k_block_nums"] is not None) == counted
 
 
 def test_the_decoding_peer_answers_to_its_former_name(tmp_path):

@@ -22,9 +22,12 @@ def _pattern(blocks: Blocks) -> dict[str, Any]:
     """The keywords that say which blocks are seen. Rows of one length take its faster kernels."""
     counts, columns = listed(blocks.chosen.expand(*blocks.qkv[0].shape[:2], -1, -1))
     longest = int(counts.max())
+    # On sm_100 to sm_110 it refuses an odd common length for blocks of 128.
+    in_pairs = blocks.size == 128 and torch.cuda.get_device_capability()[0] in (10, 11)
+    common = int(counts.min()) == longest and not (in_pairs and longest % 2)
     return {
         "q2k_block_index": columns[..., :longest].contiguous(),
-        "q2k_block_nums": None if int(counts.min()) == longest else counts,
+        "q2k_block_nums": None if common else counts,
         "block_sizes": blocks.valid_keys,
         "sparse_block_size": blocks.size,
     }
