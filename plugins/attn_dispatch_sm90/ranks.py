@@ -48,8 +48,8 @@ def _group(problem: Problem) -> int:
 
 
 def _keys_in_window(args: SlidingTileArgs, window: tuple[int, ...]) -> int:
-    sides = zip(window, args.tile, args.canvas, strict=True)
-    return math.prod(min(tiles * side, size) for tiles, side, size in sides)
+    """A tile that the canvas cuts short counts as whole, since Triton pads it."""
+    return math.prod(window) * math.prod(tile_on_canvas(args))
 
 
 def _only_we_pack(args: SlidingTileArgs) -> bool:
