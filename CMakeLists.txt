@@ -76,14 +76,16 @@ if(NOT EXISTS "${cutlass}/source/include/cute")
 endif()
 
 add_library(${package} SHARED
-  csrc/backward/backward.cu csrc/forward/forward.cu csrc/api.cu csrc/hopper/tensor_map.cu
-  csrc/floyd/backward.cu csrc/floyd/forward.cu csrc/schedule/pack.cu csrc/schedule/video_tables.cu)
+  csrc/backward/backward.cu csrc/eight_bit/forward.cu csrc/forward/forward.cu
+  csrc/floyd/backward.cu csrc/floyd/forward.cu csrc/api.cu csrc/hopper/tensor_map.cu
+  csrc/schedule/pack.cu csrc/schedule/video_tables.cu)
 target_include_directories(${package} PRIVATE csrc)
 target_include_directories(${package} SYSTEM PRIVATE "${cutlass}/source/include")
 target_compile_options(${package} PRIVATE
   -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr)
 # floyd's kernels trade a few spills for more warps.
-set_source_files_properties(csrc/backward/backward.cu csrc/forward/forward.cu
+set_source_files_properties(
+  csrc/backward/backward.cu csrc/eight_bit/forward.cu csrc/forward/forward.cu
   PROPERTIES COMPILE_OPTIONS -Xptxas=--warn-on-spills)
 # The static CUDA runtime stays hidden, so that it cannot be confused with torch's.
 target_link_options(${package} PRIVATE LINKER:--exclude-libs,ALL)

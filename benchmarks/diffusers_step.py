@@ -157,6 +157,8 @@ class Race:
         for name, value in ways.items():
             with self._sparse(name, **{name: value}):
                 times[name] = self._ms(self._step)
+        with self._sparse("8 bits", window=work.window, allow_8bit=True):
+            times["8 bits"] = self._ms(self._step)
         return times
 
     def report(self, rounds: list[dict[str, float]]) -> str:

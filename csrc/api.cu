@@ -34,6 +34,10 @@ int32_t attn_sm90_abi_version() { return ATTN_SM90_ABI_VERSION; }
 
 int64_t attn_sm90_workspace_bytes(const AttnCall* call) { return attn::Workspace(*call).bytes; }
 
+int64_t attn_sm90_workspace_bytes_8bit(const AttnCall* call) {
+  return attn::eight_bit::workspace_bytes(*call);
+}
+
 const char* attn_sm90_probe() {
   return error_of([] {
     int driver = 0;
@@ -48,6 +52,12 @@ const char* attn_sm90_probe() {
 
 const char* attn_sm90_run(const AttnCall* call) {
   return run(*call, attn::forward, attn::backward);
+}
+
+const char* attn_sm90_run_8bit(const AttnCall* call) {
+  return run<AttnCall>(*call, attn::eight_bit::forward, [](const AttnCall&) {
+    throw std::invalid_argument("there is no backward in 8 bits");
+  });
 }
 
 const char* attn_sm90_run_floyd(const AttnFloydCall* call) {

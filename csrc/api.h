@@ -4,7 +4,7 @@
 #include <stdint.h>
 
 // Raise it, here and in abi.py, with every change to this file or to what a call means.
-#define ATTN_SM90_ABI_VERSION 3
+#define ATTN_SM90_ABI_VERSION 4
 
 enum { ATTN_FLOAT16 = 0, ATTN_BFLOAT16 = 1 };
 enum { ATTN_SLIDING_TILE = 0, ATTN_BLOCK_SPARSE = 1 };
@@ -36,6 +36,8 @@ typedef struct {
   const uint8_t* mask;
   int64_t mask_strides[4];
   AttnLengths kv_block_sizes;
+  // A call in 8 bits runs in 16 if 64 queries make fewer visits of 64 keys than this, on average.
+  float fewest_visits_for_8_bits;
 } AttnBlockSparse;
 
 typedef struct {
@@ -92,12 +94,14 @@ int32_t attn_sm90_abi_version(void);
 
 // Depends on sizes, windows and which strides are 0. No device memory is read.
 int64_t attn_sm90_workspace_bytes(const AttnCall* call);
+int64_t attn_sm90_workspace_bytes_8bit(const AttnCall* call);
 
 // Null if the driver can run this library. Otherwise why not, valid until the thread's next call.
 const char* attn_sm90_probe(void);
 
 // Enqueues the call on its stream. Returns null, or an error as attn_sm90_probe does.
 const char* attn_sm90_run(const AttnCall* call);
+const char* attn_sm90_run_8bit(const AttnCall* call);  // Only forward.
 const char* attn_sm90_run_floyd(const AttnFloydCall* call);
 
 #pragma GCC visibility pop

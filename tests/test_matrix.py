@@ -26,7 +26,7 @@ REFUSALS = {
     r"^floyd-.*-sm90-.*-backward": "no gradient for `bias`",
     r"-sm90-.*-float32-": r"not torch\.float32",
     r"-head_size_(16|20|48|256)-sm90-": "takes head sizes",
-    r"^sliding_tile-.*-sm90-.*-allow_8bit$": "the tiles grow",
+    r"-sm90-.*-allow_8bit$": r"the tiles grow|takes head sizes \(128,\), not 64",
     r"-sm90-": "its CUDA library was not built",  # tests/sm90 fails if it should have been
     r"-cudnn-": r"frontend is|not torch\.float|head size|multiples of 64|the LSE|heads in all",
     r"-cudnn-cuda": r"on sm_1\d\d |not on .*sm_12",  # Blackwell's narrower limits

@@ -107,7 +107,7 @@ class Target:
 
 
 class Rank(int):
-    """A low rank with its reason, which `explain` prints: "eligible, but slower here: ..."."""
+    """A rank with a reservation, which `explain` prints: "eligible, but slower here: ..."."""
 
     reason: str
 

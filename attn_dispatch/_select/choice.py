@@ -26,7 +26,7 @@ class Verdict:
     """It could have served, but its plugin or software does not work."""
     identity: KernelId | None = None
     caveat: str = ""
-    """Why an eligible kernel ranks low here."""
+    """The reason that came with an eligible kernel's rank."""
     timing: Timing | None = None
 
     @property
@@ -98,11 +98,11 @@ class Choice:
         return f"{standing}; {verdict.timing}" if verdict.timing else standing
 
     def _standing(self, verdict: Verdict) -> str:
-        if verdict is self.forward or verdict is self.backward:
-            return "chosen"
-        if verdict.reasons:
+        chosen = verdict is self.forward or verdict is self.backward
+        if verdict.reasons and not chosen:
             return "declined: " + "; ".join(verdict.reasons)
-        return f"eligible, but {verdict.caveat}" if verdict.caveat else "eligible"
+        standing = "chosen" if chosen else "eligible"
+        return f"{standing}, but {verdict.caveat}" if verdict.caveat else standing
 
     @property
     def summary(self) -> str:

@@ -13,4 +13,14 @@ void forward(const AttnCall& call) {
   });
 }
 
+void forward_if_too_sparse(const AttnCall& call) {
+  const Workspace workspace(call);
+  const BlockSparseSchedule<Side::kQueries> schedule(call, workspace.lists);
+  with_format(call, [&](auto format) {
+    using Format = decltype(format);
+    run_forward<typename Format::Element, Format::kHeadSize>(call, schedule, workspace,
+                                                             &workspace.counters->too_sparse);
+  });
+}
+
 }  // namespace attn

@@ -17,6 +17,7 @@ struct ForwardParams {
   float* lse;
   // The softmax needs a positive scale, so its sign (1, -1 or 0) goes into the queries.
   float scale_log2, scale_sign;
+  const uint32_t* wanted;  // If given, the kernel runs only if this is not 0.
 };
 
 template <class T, int kHeadSize, class Schedule>
@@ -64,19 +65,22 @@ __device__ __forceinline__ void consume_forward(const ForwardParams<Schedule>& p
 template <class T, int kHeadSize, class Schedule>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     forward_kernel(const __grid_constant__ ForwardParams<Schedule> params) {
+  if (params.wanted && !*params.wanted) return;
   specialize_warps<KeyStreamStorage<kHeadSize, Schedule>>(
       [&](auto& storage, int warp) { stream_keys(params.stream, storage, warp); },
       [&](auto& storage, int consumer) { consume_forward<T>(params, storage, consumer); });
 }
 
 template <class T, int kHeadSize, class Schedule>
-void run_forward(const AttnCall& call, const Schedule& schedule, const Workspace& workspace) {
+void run_forward(const AttnCall& call, const Schedule& schedule, const Workspace& workspace,
+                 const uint32_t* wanted = nullptr) {
   const bool zero = std::abs(call.scale) < FLT_MIN;
   const ForwardParams<Schedule> params{{call, schedule, workspace},
                                        call.out,
                                        call.lse,
                                        zero ? 1.f : std::abs(call.scale) * kLog2E,
-                                       zero ? 0.f : std::copysign(1.f, call.scale)};
+                                       zero ? 0.f : std::copysign(1.f, call.scale),
+                                       wanted};
   launch(forward_kernel<T, kHeadSize, Schedule>,
          smaller(params.stream.queue.items, call.multiprocessors), kBlockThreads,
          sizeof(KeyStreamStorage<kHeadSize, Schedule>), call, params);

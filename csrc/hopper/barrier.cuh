@@ -60,10 +60,8 @@ struct Barrier {
                  : "memory");
   }
 
-  // Whether `wait` would return at once, for the whole warp.
-  __device__ bool passed(uint32_t parity) {
-    return warp_agrees(Cutlass::test_wait(&state, parity, 1));
-  }
+  // Whether `wait` would return at once.
+  __device__ bool passed(uint32_t parity) { return Cutlass::test_wait(&state, parity, 1); }
 
   __device__ void wait(uint32_t parity) {
     Cutlass::wait(&state, parity);

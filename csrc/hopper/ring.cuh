@@ -65,13 +65,21 @@ class RingReader {
     return {slot, audience * kSlots + slot, audience == kBoth ? 1 : kConsumers};
   }
   __device__ Ticket peek(Ticket ticket) {
-    ticket.filled = ring_.full[ticket.barrier].passed(parities_ >> ticket.barrier & 1);
+    ticket.filled = warp_agrees(is_filled(ticket));
     return ticket;
   }
   __device__ void wait(const Ticket& ticket) {
-    if (!ticket.filled) ring_.full[ticket.barrier].wait(parities_ >> ticket.barrier & 1);
-    parities_ ^= 1u << ticket.barrier;
+    if (!ticket.filled) await(ticket);
+    took(ticket);
   }
+  // The parts of `wait`, for a reader that decides on several slots with one branch.
+  __device__ bool is_filled(const Ticket& ticket) {
+    return ring_.full[ticket.barrier].passed(parities_ >> ticket.barrier & 1);
+  }
+  __device__ void await(const Ticket& ticket) {
+    ring_.full[ticket.barrier].wait(parities_ >> ticket.barrier & 1);
+  }
+  __device__ void took(const Ticket& ticket) { parities_ ^= 1u << ticket.barrier; }
   __device__ Ticket wait(int ahead, int audience) {
     wait(ticket(ahead, audience));
     return ticket(ahead, audience);

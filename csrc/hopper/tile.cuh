@@ -198,8 +198,8 @@ ATTN_ATOMS(64)
 ATTN_ATOMS(128)
 #undef ATTN_ATOMS
 
-template <class Atom, size_t... kIndex, class... Inputs>
-__device__ __forceinline__ void issue(float* sums, bool add, std::index_sequence<kIndex...>,
+template <class Atom, class Sum, size_t... kIndex, class... Inputs>
+__device__ __forceinline__ void issue(Sum* sums, bool add, std::index_sequence<kIndex...>,
                                       Inputs... inputs) {
   Atom::fma(inputs..., sums[kIndex]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
 }

@@ -9,8 +9,9 @@ namespace attn {
 // Zero when a call starts.
 struct Counters {
   uint32_t items_taken;
-  uint32_t sweep;     // See QueryStream.
-  uint32_t huge_lse;  // Whether any LSE is so large that its rounding shows in the weights.
+  uint32_t sweep;       // See QueryStream.
+  uint32_t huge_lse;    // Whether any LSE is so large that its rounding shows in the weights.
+  uint32_t too_sparse;  // For 8 bits. See eight_bit/density.cuh.
 };
 
 // `Layout` is that of a ragged video's visited side.

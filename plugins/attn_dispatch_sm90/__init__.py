@@ -1,9 +1,10 @@
 """The `sm90` backend: CUDA kernels for Hopper, behind a C interface."""
 
 import functools
+from typing import Any
 
 from attn_dispatch.plugin import Backend, Kernel, Target, hookimpl
-from attn_dispatch_sm90 import calls, floyd, library, limits
+from attn_dispatch_sm90 import calls, eight_bit, floyd, library, limits
 from attn_dispatch_sm90.ranks import (
     block_sparse_backward_rank,
     floyd_forward_rank,
@@ -40,6 +41,16 @@ _floyd = functools.partial(
     check=limits.check_floyd,
     deterministic=True,
 )
+_IN_8_BITS: dict[str, Any] = {
+    "name": "8-bit",
+    "direction": "forward",
+    "run": calls.forward_8bit,
+    "head_sizes": (128,),
+    "rank": eight_bit.rank,
+    "deterministic": True,
+    "permission": "allow_8bit",
+    "error_rule": eight_bit.ERROR_RULE,
+}
 
 KERNELS = (
     _floyd(direction="forward", run=floyd.forward, rank=floyd_forward_rank),
@@ -48,6 +59,8 @@ KERNELS = (
         direction="forward", run=calls.forward, rank=sliding_tile_forward_rank, deterministic=True
     ),
     _block_sparse(direction="forward", run=calls.forward, deterministic=True),
+    _sliding_tile(**_IN_8_BITS, check=eight_bit.check_sliding_tile),
+    _block_sparse(**_IN_8_BITS),
     # Blocks add into the gradient of q in whatever order they run.
     _sliding_tile(direction="backward", run=calls.backward, rank=sliding_tile_backward_rank),
     _block_sparse(direction="backward", run=calls.backward, rank=block_sparse_backward_rank),

@@ -2,7 +2,7 @@
 
 from ctypes import POINTER, Structure, c_float, c_int32, c_int64, c_uint32, c_void_p
 
-VERSION = 3
+VERSION = 4
 
 FLOAT16, BFLOAT16 = 0, 1
 SLIDING_TILE, BLOCK_SPARSE = 0, 1
@@ -46,6 +46,7 @@ class AttnBlockSparse(Structure):
         ("mask", c_void_p),
         ("mask_strides", c_int64 * 4),
         ("kv_block_sizes", AttnLengths),
+        ("fewest_visits_for_8_bits", c_float),
     )
 
 

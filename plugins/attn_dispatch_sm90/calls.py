@@ -16,7 +16,7 @@ from attn_dispatch.plugin import (
     Upstream,
     unexpanded,
 )
-from attn_dispatch_sm90 import abi, library, limits, torch_private
+from attn_dispatch_sm90 import abi, eight_bit, library, limits, torch_private
 
 Args = BlockSparseArgs | SlidingTileArgs
 
@@ -26,6 +26,10 @@ ALIGNMENT_BYTES, ALIGNMENT_ELEMENTS = 16, 8
 
 def forward(problem: Problem, args: Args, result: Result) -> None:
     _run(problem, abi.FORWARD, args, result, {}, None)
+
+
+def forward_8bit(problem: Problem, args: Args, result: Result) -> None:
+    _run(problem, abi.FORWARD, args, result, {}, None, in_8_bits=True)
 
 
 def backward(
@@ -43,9 +47,14 @@ def _run(
     result: Result,
     gradients: Mapping[str, Tensor],
     grad_lse: Tensor | None,
+    in_8_bits: bool = False,
 ) -> None:
-    key = ("sm90", direction)
-    template = problem.memo.get(key) or problem.memo.setdefault(key, describe(problem, direction))
+    key = ("sm90", direction, in_8_bits)
+    if (template := problem.memo.get(key)) is None:
+        template = describe(problem, direction)
+        if in_8_bits and problem.op == "block_sparse":
+            template.block_sparse.fewest_visits_for_8_bits = eight_bit.fewest_visits(problem)
+        template = problem.memo.setdefault(key, template)
     call = abi.AttnCall.from_buffer_copy(template)
     device = args.q.device
 
@@ -59,16 +68,18 @@ def _run(
         setattr(call, name, (tensor.data_ptr(), *strides))
 
     kernels = library.installed()
-    workspace = torch.empty(
-        kernels.attn_sm90_workspace_bytes(call), dtype=torch.uint8, device=device
-    )
+    if in_8_bits:
+        workspace_bytes, run = kernels.attn_sm90_workspace_bytes_8bit, kernels.attn_sm90_run_8bit
+    else:
+        workspace_bytes, run = kernels.attn_sm90_workspace_bytes, kernels.attn_sm90_run
+    workspace = torch.empty(workspace_bytes(call), dtype=torch.uint8, device=device)
     call.workspace = workspace.data_ptr()
     call.scale = args.scale
     call.lse = result.lse.data_ptr()
     call.grad_lse = None if grad_lse is None else grad_lse.data_ptr()
     call.device = device.index
     call.stream = torch_private.stream_handle(device.index)
-    if error := kernels.attn_sm90_run(call):
+    if error := run(call):
         raise RuntimeError(f"The sm90 {problem.op} kernel could not start: {error.decode()}")
 
 

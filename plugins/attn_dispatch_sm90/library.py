@@ -33,9 +33,11 @@ def load(folders: Iterable[Path]) -> ctypes.CDLL:
         reason = f"{path} has interface version {version}, and its Python side {abi.VERSION}"
         raise BackendUnavailable(reason, REBUILD)
     call = ctypes.POINTER(abi.AttnCall)
-    library.attn_sm90_workspace_bytes.argtypes = library.attn_sm90_run.argtypes = [call]
-    library.attn_sm90_workspace_bytes.restype = ctypes.c_int64
-    library.attn_sm90_probe.restype = library.attn_sm90_run.restype = ctypes.c_char_p
+    for size in (library.attn_sm90_workspace_bytes, library.attn_sm90_workspace_bytes_8bit):
+        size.argtypes, size.restype = [call], ctypes.c_int64
+    for run in (library.attn_sm90_run, library.attn_sm90_run_8bit):
+        run.argtypes, run.restype = [call], ctypes.c_char_p
+    library.attn_sm90_probe.restype = ctypes.c_char_p
     library.attn_sm90_run_floyd.argtypes = [ctypes.POINTER(abi.AttnFloydCall)]
     library.attn_sm90_run_floyd.restype = ctypes.c_char_p
     return library

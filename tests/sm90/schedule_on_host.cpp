@@ -3,6 +3,7 @@
 
 #include "schedule/block_sparse.h"
 #include "schedule/even_tiles.h"
+#include "schedule/padded_layout.h"
 #include "schedule/pair_steps.h"
 #include "schedule/ragged_tiles.h"
 
@@ -36,6 +37,23 @@ std::vector<int> tokens_of(const PackedLayout& layout, Visit visit) {
   return tokens;
 }
 
+// The tokens that the 8-bit forward finds in a visit's halves, each of which was stored from a
+// candidate. Counts a row that was stored as padding as token 0.
+template <class Schedule>
+std::vector<int> quantized_tokens_of(const Schedule& schedule, int batch, Visit visit) {
+  std::vector<int> tokens;
+  for (int half = 0; half < 2; ++half) {
+    const int index = (half && visit.paired() ? visit.partner : visit.unit).index();
+    for (int within = visit.pad(half); within < kHalfUnitTokens; ++within) {
+      const Unit stored = schedule.candidate(batch, index);
+      const int row = (half || visit.paired()) * kHalfUnitTokens + within;
+      const bool valid = index < schedule.visited_layout().units() && row >= stored.pad();
+      tokens.push_back(valid ? schedule.visited_layout().token(stored, row) : 0);
+    }
+  }
+  return tokens;
+}
+
 // What block_lists.cuh does, by one thread.
 template <Side kSide>
 void build_lists(const BlockSparseSchedule<kSide>& schedule, int batch, int head) {
@@ -59,9 +77,9 @@ void build_lists(const BlockSparseSchedule<kSide>& schedule, int batch, int head
   }
 }
 
-template <class Schedule>
+template <class Schedule, class TokensOf>
 void walk(const Schedule& schedule, int batch, int head, int first_head, Span watched,
-          uint8_t* meetings, uint8_t* writes) {
+          uint8_t* meetings, uint8_t* writes, TokensOf tokens_of) {
   const auto& kept = schedule.kept_layout();
   const auto& visited = schedule.visited_layout();
   for (int pair = 0; pair < schedule.pairs(); ++pair) {
@@ -80,7 +98,7 @@ void walk(const Schedule& schedule, int batch, int head, int first_head, Span wa
       // As the kernels do, take shared visits from member 0, and go one past the end.
       for (int i = 0; i <= own.count; ++i) {
         const auto list = i < own.shared ? schedule.list(batch, head, pair, 0) : own;
-        for (int column : tokens_of(visited, schedule.visit(list, list.rotated(i, 0xb0000000)))) {
+        for (int column : tokens_of(schedule.visit(list, list.rotated(i, 0xb0000000)))) {
           for (int row : rows) ++meetings[int64_t(row) * visited.tokens + column];
         }
       }
@@ -88,15 +106,15 @@ void walk(const Schedule& schedule, int batch, int head, int first_head, Span wa
   }
 }
 
-template <Side kSide, class Run>
+template <Side kSide, class Layout = PackedLayout, class Run>
 void with_schedule(const AttnCall& call, int batch, int head, Run run) {
   if (call.op == ATTN_SLIDING_TILE) {
     const Video video(call);
     if (video.even()) return run(EvenTileSchedule<kSide>(call, video, Windows(call)));
-    const RaggedPlanner<PackedLayout> planner(call, video, Windows(call));
+    const RaggedPlanner<Layout> planner(call, video, Windows(call));
     std::vector<UnitPlan> plans;
     for (int i = 0; i < planner.plans(); ++i) plans.push_back(planner.plan(i));
-    return run(RaggedTileSchedule<kSide>(call, video, planner, plans.data()));
+    return run(RaggedTileSchedule<kSide, Layout>(call, video, planner, plans.data()));
   }
   std::vector<ListHeader> storage(
       BlockSparseSchedule<kSide>::storage_bytes(call) / sizeof(ListHeader) + 1);
@@ -119,7 +137,16 @@ extern "C" void count_meetings(const AttnCall* call, int batch, int head, int fi
                                uint8_t* meetings, uint8_t* writes) {
   const int group = call->direction == ATTN_FORWARD ? 1 : call->heads / call->kv_heads;
   with_either_side(*call, batch, head, [&](const auto& schedule) {
-    walk(schedule, batch, head, head - head % group, {first, count}, meetings, writes);
+    walk(schedule, batch, head, head - head % group, {first, count}, meetings, writes,
+         [&](Visit visit) { return tokens_of(schedule.visited_layout(), visit); });
+  });
+}
+
+extern "C" void count_meetings_in_8_bits(const AttnCall* call, int batch, int head, int first, int count,
+                               uint8_t* meetings, uint8_t* writes) {
+  with_schedule<Side::kQueries, PaddedLayout>(*call, batch, head, [&](const auto& schedule) {
+    walk(schedule, batch, head, head, {first, count}, meetings, writes,
+         [&](Visit visit) { return quantized_tokens_of(schedule, batch, visit); });
   });
 }
 

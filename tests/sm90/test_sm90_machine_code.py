@@ -1,4 +1,4 @@
-"""What the compiler made of the kernels. Each fault here is silent and costs much of the speed."""
+"""What the compiler made of the kernels. Each fault here is silent, and most cost much speed."""
 
 import importlib.util
 import os
@@ -28,9 +28,16 @@ def functions(built_library):
 
 @pytest.fixture(scope="module")
 def kernels(functions):
-    """The pipelined ones."""
+    """The pipelined ones, in 16 bits."""
     found = {name: code for name, code in functions.items() if "ward_kernel" in name}
     assert len(found) == 2 * FORMATS_AND_SCHEDULES
+    return found
+
+
+@pytest.fixture(scope="module")
+def eight_bit_kernels(functions):
+    found = {name: code for name, code in functions.items() if "forward_8bit_kernel" in name}
+    assert len(found) == FORMATS_AND_SCHEDULES // 2
     return found
 
 
@@ -39,15 +46,27 @@ def test_hopper_instructions_are_used(kernels, instruction):
     assert [name for name, code in kernels.items() if instruction not in code] == []
 
 
-def test_no_register_spills(kernels):
-    assert [name for name, code in kernels.items() if re.search(r"\b(STL|LDL)\b", code)] == []
+@pytest.mark.parametrize("instruction", ["IGMMA", "QGMMA", "UBLKCP", "VIMNMX3"])
+def test_8_bit_instructions_are_used(eight_bit_kernels, instruction):
+    assert [name for name, code in eight_bit_kernels.items() if instruction not in code] == []
 
 
-def test_matmuls_are_not_serialised(kernels):
+def test_no_register_spills(kernels, eight_bit_kernels):
+    both = kernels | eight_bit_kernels
+    assert [name for name, code in both.items() if re.search(r"\b(STL|LDL)\b", code)] == []
+
+
+def test_matmuls_are_not_serialised(kernels, eight_bit_kernels):
     # `gsb0` ends a group, which has four or more. Serialised, each matmul is a group of its own.
-    for name, code in kernels.items():
-        matmuls = re.findall(r"HGMMA.*;", code)
+    for name, code in (kernels | eight_bit_kernels).items():
+        matmuls = re.findall(r"[HIQ]GMMA.*;", code)
         assert 4 * sum("gsb0" in matmul for matmul in matmuls) <= len(matmuls), name
+
+
+def test_no_comparison_is_folded_into_a_clamp(functions):
+    # ptxas 13.0 does that to `clamp(x, 0, n) == n`, and the result is wrong.
+    folded = re.compile(r"VIMNMX\.RELU R\d+, P\d")
+    assert [name for name, code in functions.items() if folded.search(code)] == []
 
 
 def test_the_narrow_forwards_softmax_runs_under_a_matmul(kernels):

@@ -6,43 +6,16 @@ the `alone` tests.
 
 import pytest
 import torch
-from hopper import DTYPES, ON_HOPPER, assert_conforms
+from hopper import DTYPES, ON_HOPPER, SCHEDULES, assert_conforms, need_memory, ragged_tiles
 
 import attn_dispatch as ad
 from attn_dispatch.testing import Maker
 from attn_dispatch.testing.cases._common import far_apart
-from attn_dispatch.testing.cases.block_sparse import with_valid_sizes
 from attn_dispatch.testing.cases.sliding_tile import video
 from attn_dispatch_sm90.limits import MAX_RAGGED_TOKENS
 
 pytestmark = ON_HOPPER
 
-
-def uneven_blocks(make, head_size, heads=24, blocks=41):
-    call = make.qkv(1, heads, 64 * 13 - 5, head_size, kv_heads=heads // 2, kv_length=64 * blocks)
-    density = torch.tensor([1, 1, 0, 0.9, 0.5, 0.5, 0.1, 1, 0, 0, 0.9, 0.9, 0.3])
-    mask = torch.stack([make.chance(heads, blocks, p=p) for p in density], 1)
-    sizes = (make.permutation(blocks) * 7 % 90).clamp(max=64)
-    return with_valid_sizes(call | {"block_mask": mask}, sizes)
-
-
-def odd_tiles(make, head_size, heads=16, depth=9):
-    windows = [(1, 1, 3), (3, 2, 1)] * (heads // 2)
-    options = {"heads": heads, "text": 70, "text_len": 66, "head_size": head_size}
-    return video(make, (depth, 16, 24), (3, 8, 8), windows, "raster", **options)
-
-
-def ragged_tiles(make, head_size, heads=16, depth=9):
-    windows = [(1, 1, 3), (3, 3, 1), (9, 9, 9), (1, 3, 3)] * 4
-    options = {"heads": heads, "kv_heads": heads // 2, "head_size": head_size}
-    options |= {"text": 140, "text_len": 66, "text_first": True}
-    return video(make, (depth, 14, 27), (4, 4, 7), windows[:heads], "raster", **options)
-
-
-SCHEDULES = pytest.mark.parametrize(
-    ("op", "load"),
-    [("block_sparse", uneven_blocks), ("sliding_tile", odd_tiles), ("sliding_tile", ragged_tiles)],
-)
 HEAD_SIZES = pytest.mark.parametrize("head_size", [64, 128])
 
 
@@ -128,12 +101,6 @@ def test_no_weight_exceeds_one_in_the_backward(op, load, head_size):
 
 def test_ragged_offsets_past_2_to_the_31():
     assert_conforms("sliding_tile", lambda make: far_apart(ragged_tiles(make, 64, 2, 6)), "float16")
-
-
-def need_memory(gibibytes):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < gibibytes << 30:
-        pytest.skip(f"needs {gibibytes} GiB of free GPU memory")
 
 
 def test_packed_copies_past_2_to_the_31_elements():

@@ -43,7 +43,7 @@ def blocks(tokens, block_size, **options):
 
 def ranks(problem):
     """Of the forward and the backward."""
-    kernels = [kernel for kernel in KERNELS if kernel.op == problem.op]
+    kernels = [kernel for kernel in KERNELS if kernel.op == problem.op and not kernel.permission]
     return [kernel.rank(problem) if callable(kernel.rank) else kernel.rank for kernel in kernels]
 
 

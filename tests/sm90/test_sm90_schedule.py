@@ -27,11 +27,18 @@ def host(compile_for_host, tmp_path_factory):
 def meetings_of(host, call, batch, head, watched):
     """How often each kept token of a range meets each visited one. All results are written once."""
     kept, visited = (call.queries, call.keys)[:: 1 if call.direction == abi.FORWARD else -1]
-    meetings = torch.zeros(len(watched), visited, dtype=torch.uint8)
-    writes = torch.zeros(kept, dtype=torch.uint8)
-    pointers = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (meetings, writes))
-    host.count_meetings(ctypes.byref(call), batch, head, watched.start, len(watched), *pointers)
-    assert writes.eq(1).all()
+
+    def counted_by(count):
+        meetings = torch.zeros(len(watched), visited, dtype=torch.uint8)
+        writes = torch.zeros(kept, dtype=torch.uint8)
+        pointers = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (meetings, writes))
+        count(ctypes.byref(call), batch, head, watched.start, len(watched), *pointers)
+        assert writes.eq(1).all()
+        return meetings
+
+    meetings = counted_by(host.count_meetings)
+    if call.direction == abi.FORWARD:
+        assert torch.equal(counted_by(host.count_meetings_in_8_bits), meetings)
     return meetings
 
 
