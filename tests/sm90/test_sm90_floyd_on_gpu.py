@@ -149,3 +149,21 @@ def test_tiny_kernels_alone_keep_padding_out(nodes):
     call = padded_batch(Maker(torch.bfloat16, "cuda"), nodes, head_size=72)
     assert call["q"].isnan().any()
     assert all(result.isfinite().all() for result in step(call))
+
+
+@pytest.mark.parametrize(("nodes", "dtype"), [(28, torch.bfloat16), (41, torch.float16)])
+def test_a_learned_bias_trains_through_tritons_backward(nodes, dtype):
+    call = padded_batch(Maker(dtype, "cuda"), nodes)
+
+    def train(dtype, backend):
+        values = {name: call[name].to(dtype).requires_grad_() for name in (*floyd.NAMES, "bias")}
+        choice = ad.explain("floyd", **call | values, backend=backend)
+        torch.manual_seed(0)
+        out = ad.floyd(**call | values, backend=backend)
+        grads = torch.autograd.grad(out, list(values.values()), out.detach())
+        return (choice.forward.backend, choice.backward.backend), (out.detach(), *grads)
+
+    backends, found = train(dtype, "sm90,triton")
+    assert backends == ("sm90", "triton")
+    for result, exact in zip(found, train(torch.float64, "reference")[1], strict=True):
+        assert (result - exact).norm() <= 2 * torch.finfo(dtype).eps * exact.norm()
