@@ -31,6 +31,8 @@ MOST_NODES_THAT_PACK, MOST_NODES_THAT_WASTE_ROOM = 48, 56
 # Heads of all graphs. One wave of clusters waits for the host, where a single launch wins. Over a
 # few waves, Triton's many small blocks fill the card better.
 HEADS_IN_ONE_WAVE, HEADS_IN_FEW_WAVES = 16, 48
+# A learned bias takes Triton's backward, and behind our forward that is its slower one.
+MOST_NODES_WITH_LEARNED_BIAS = 32
 
 
 def usual_rank(problem: Problem) -> int:
@@ -98,12 +100,23 @@ def block_sparse_backward_rank(problem: Problem) -> int:
     return _slower(problem, f"blocks of 64 over {kind} heads of size 64, unless the mask is dense")
 
 
-def _triton_wins_floyd(problem: Problem) -> bool:
-    batch, heads, *nodes = problem.args.score_shape
-    if min(nodes) <= MOST_NODES_THAT_PACK or batch * heads <= HEADS_IN_ONE_WAVE:
+def _triton_may_win_floyd(problem: Problem) -> bool:
+    batch, heads, *_ = problem.args.score_shape
+    # The LSE would get its slower kernels, with fp32 scores.
+    wants_lse = not problem.options.isdisjoint({"return_lse", "return_stats"})
+    return batch * heads > HEADS_IN_ONE_WAVE and not wants_lse
+
+
+def _triton_learns_bias_faster(problem: Problem) -> bool:
+    if "bias" not in problem.gradients or problem.deterministic or problem.head_size > 64:
         return False
-    if not problem.options.isdisjoint({"return_lse", "return_stats"}):
-        return False  # These would get its slower kernels, with fp32 scores.
+    return bool(min(problem.args.score_shape[2:]) > MOST_NODES_WITH_LEARNED_BIAS)
+
+
+def _packs_badly(problem: Problem) -> bool:
+    batch, heads, *nodes = problem.args.score_shape
+    if min(nodes) <= MOST_NODES_THAT_PACK:
+        return False
     if batch * heads <= HEADS_IN_FEW_WAVES:
         return True
     if problem.dtype == torch.float16 and problem.head_size > 64:
@@ -113,6 +126,10 @@ def _triton_wins_floyd(problem: Problem) -> bool:
 
 def floyd_forward_rank(problem: Problem) -> int:
     """It decides for the backward too, since Triton's fast forward pairs only with its own."""
-    if _triton_wins_floyd(problem):
+    if not _triton_may_win_floyd(problem):
+        return usual_rank(problem)
+    if _packs_badly(problem):
         return _slower(problem, f"graphs of over {MOST_NODES_THAT_PACK} nodes fill the card badly")
+    if _triton_learns_bias_faster(problem):
+        return _slower(problem, "the bias's gradient needs Triton's backward")
     return usual_rank(problem)

@@ -35,9 +35,11 @@ def test_each_choice_has_its_own_limit(sweep, default, tuned, passes):
     assert sweep.report([row]) == passes
 
 
-def test_todays_ranks_choose_well_by_the_stored_times(sweep):
-    rows = json.loads((BENCHMARKS / "results" / "selection" / "h200.json").read_text())["rows"]
-    for case, row in zip(sweep.draw_cases(0, 30, list(sweep.DRAWS)), rows, strict=True):
+@pytest.mark.parametrize("seed", [0, 1])
+def test_todays_ranks_choose_well_by_the_stored_times(sweep, seed):
+    stored = BENCHMARKS / "results" / "selection" / f"h200_seed{seed}.json"
+    rows = json.loads(stored.read_text())["rows"]
+    for case, row in zip(sweep.draw_cases(seed, 30, list(sweep.DRAWS)), rows, strict=True):
         assert row["shape"] == str(case)
         choice = ad.explain(case.op, **case.inputs("meta"), device="h100")
         ratio = row["ms"][sweep.label_of(choice)] / min(row["ms"].values())

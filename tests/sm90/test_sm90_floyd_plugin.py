@@ -159,3 +159,18 @@ def test_a_bias_is_widened_but_not_expanded():
     assert torch.equal(copy.expand_as(bias), bias.float())
     assert calls.strides_of(copy) == (3, 0, 0, 0, 1)
     assert floyd.score_term(copy, torch.float32) is copy
+
+
+@pytest.mark.parametrize(
+    ("nodes", "changes", "backend"),
+    [
+        (33, {}, "triton"),
+        (32, {}, "sm90"),
+        (33, {"head_size": 128}, "sm90"),
+        (33, {"batch": 1}, "sm90"),
+        (33, {"return_lse": True}, "sm90"),
+    ],
+)
+def test_triton_takes_the_larger_graphs_whose_bias_is_learned(nodes, changes, backend):
+    chosen = choice((nodes,) * 3, bias=meta(nodes).requires_grad_(), **changes)
+    assert (chosen.backend, chosen.backward_backend) == (backend, "triton")
