@@ -54,9 +54,20 @@ def make_inputs(job: Job, mode: str) -> Inputs:
     return inputs
 
 
+def _runs_exactly(runner: Runner, op: str, call: Inputs, backend: str) -> bool:
+    """Whether an approximate kernel hands this data to its backend's exact one, on the device."""
+    exact: Any = call | {"allow_8bit": False, "backend": backend}
+    if attn_dispatch.explain(op, **exact).forward is None:
+        return False
+    run: Any = attn_dispatch.call
+    return torch.equal(runner.forward(), run(op, **exact))
+
+
 def _with_stated_error(runner: Runner, op: str, call: Inputs) -> Runner:
     chosen = attn_dispatch.explain(op, **call).forward
     if not (chosen and chosen.kernel and chosen.kernel.permission):
+        return runner
+    if _runs_exactly(runner, op, call, chosen.backend):
         return runner
     # A rule that is a function needs all queries at once, which fit no card at these sizes.
     rule = chosen.kernel.error_rule

@@ -22,9 +22,9 @@ BLOCKS = BlockSparse(heads=2, blocks=4, top_k=2, min_keys=9, allow_8bit=True)
 TILES = SlidingTile(canvas=(3, 5, 19), tile=(2, 4, 8), order="raster", text=5, allow_8bit=True)
 
 
-def rows_of(shape, narrow):
+def rows_of(shape, *kernels):
     workload = Workload("small", shape, (SIXTEEN_BITS,), (FORWARD,), turns=True)
-    with backend("narrow", narrow):
+    with backend("narrow", *kernels):
         (job,) = make_jobs([workload], "cpu", ["narrow", "reference", SIXTEEN_BITS])
         return {row.contender: row for row in measure(job, FORWARD, 0.001)}
 
@@ -41,6 +41,17 @@ def test_each_row_has_its_error_and_says_whether_it_used_8_bits(shape, tmp_path)
     assert [cells[2:4] for cells in table.rows] == [
         (n, "8" if n == "narrow" else "16") for n in rows
     ]
+
+
+@pytest.mark.parametrize("falls_back", [False, True])
+def test_a_kernel_that_falls_back_on_the_device_counts_as_16_bits(falls_back):
+    def exactly(problem, args, result):
+        result.out[...], result.lse[...] = BLOCKS.spec.dense(args)[:2]
+
+    exact = Emulation().kernel("block_sparse", run=exactly, permission=None, error_rule=None)
+    narrow = Emulation().kernel("block_sparse", name="8-bit", rank=20)
+    narrow = dataclasses.replace(narrow, run=exactly) if falls_back else narrow
+    assert rows_of(BLOCKS, exact, narrow)["narrow"].approximate is not falls_back
 
 
 @pytest.mark.parametrize(
