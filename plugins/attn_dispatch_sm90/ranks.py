@@ -33,6 +33,7 @@ MOST_NODES_THAT_PACK, MOST_NODES_THAT_WASTE_ROOM = 48, 56
 HEADS_IN_ONE_WAVE, HEADS_IN_FEW_WAVES = 16, 48
 # A learned bias takes Triton's backward, and behind our forward that is its slower one.
 MOST_NODES_WITH_LEARNED_BIAS = 32
+LARGEST_FLOYD_HEAD_ON_TRITON = 128
 
 
 def usual_rank(problem: Problem) -> int:
@@ -101,6 +102,8 @@ def block_sparse_backward_rank(problem: Problem) -> int:
 
 
 def _triton_may_win_floyd(problem: Problem) -> bool:
+    if problem.head_size > LARGEST_FLOYD_HEAD_ON_TRITON:
+        return False
     batch, heads, *_ = problem.args.score_shape
     # The LSE would get its slower kernels, with fp32 scores.
     wants_lse = not problem.options.isdisjoint({"return_lse", "return_stats"})
@@ -108,7 +111,7 @@ def _triton_may_win_floyd(problem: Problem) -> bool:
 
 
 def _triton_learns_bias_faster(problem: Problem) -> bool:
-    if "bias" not in problem.gradients or problem.deterministic or problem.head_size > 64:
+    if "bias" not in problem.gradients or problem.head_size > 64:
         return False
     return bool(min(problem.args.score_shape[2:]) > MOST_NODES_WITH_LEARNED_BIAS)
 

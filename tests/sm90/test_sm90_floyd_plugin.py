@@ -41,12 +41,14 @@ def test_floydnets_calls_are_taken():
         (53, {"batch": 4}, "sm90"),
         (53, {"return_lse": True}, "sm90"),
         (53, {"head_size": 128, "dtype": torch.float16}, "sm90"),
-        (53, {"head_size": 256}, "sm90"),
+        (53, {"head_size": 128}, "triton"),
+        (53, {"head_size": 136}, "sm90"),
     ],
 )
 def test_triton_takes_the_graphs_whose_clusters_pack_badly(nodes, changes, backend):
     chosen = choice((nodes,) * 3, **changes)
     assert (chosen.backend, chosen.backward_backend) == (backend, backend)
+    assert ("slower here" in str(chosen)) == (backend == "triton")
 
 
 def test_a_learned_bias_goes_back_through_triton():
@@ -174,3 +176,14 @@ def test_a_bias_is_widened_but_not_expanded():
 def test_triton_takes_the_larger_graphs_whose_bias_is_learned(nodes, changes, backend):
     chosen = choice((nodes,) * 3, bias=meta(nodes).requires_grad_(), **changes)
     assert (chosen.backend, chosen.backward_backend) == (backend, "triton")
+
+
+def test_deterministic_mode_leaves_a_learned_bias_on_the_fast_kernels():
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        chosen = choice(bias=meta(40).requires_grad_())
+    finally:
+        torch.use_deterministic_algorithms(before)
+    assert chosen.problem.deterministic
+    assert chosen.forward.label == chosen.backward.label == "triton (fast)"
