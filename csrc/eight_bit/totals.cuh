@@ -2,6 +2,7 @@
 // rest, so every few steps they move to true floats in shared memory, and it starts again from 0.
 #pragma once
 
+#include "eight_bit/format.h"
 #include "hopper/tile.cuh"
 
 namespace attn::eight_bit {
