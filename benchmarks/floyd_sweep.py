@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from option_types import positive
 
 from attn_dispatch.bench import bars, plan, pool, tables
 from attn_dispatch.bench import workloads as wl
@@ -23,18 +24,12 @@ from attn_dispatch.cli.bench import SECONDS_PER_ROW, blank_results
 DEVICE = "cuda"
 
 
-def _size(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not a positive size")
-    return int(text)
-
-
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nodes", type=_size, nargs="+", default=wl.SWEEP_NODES)
-    parser.add_argument("--head-sizes", type=_size, nargs="+", default=wl.SWEEP_HEAD_SIZES)
+    parser.add_argument("--nodes", type=positive, nargs="+", default=wl.SWEEP_NODES)
+    parser.add_argument("--head-sizes", type=positive, nargs="+", default=wl.SWEEP_HEAD_SIZES)
     parser.add_argument("--dtypes", choices=DTYPES, nargs="+", default=["bf16"])
-    parser.add_argument("--workers", type=_size, help="processes that compile")
+    parser.add_argument("--workers", type=positive, help="processes that compile")
     parser.add_argument("-o", "--output", type=Path, help="save JSON here after every row")
     options = parser.parse_args()
     if options.output and not options.output.parent.is_dir():

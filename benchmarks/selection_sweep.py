@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from option_types import positive
 from selection_cases import DRAWS, Case, draw_cases
 
 import attn_dispatch as ad
@@ -177,18 +178,12 @@ def report(rows: Sequence[Row]) -> bool:
     return all(row.ratio(choice) <= limit for row in rows for choice, limit in LIMITS.items())
 
 
-def _count(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
-    return int(text)
-
-
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--shapes", type=_count, default=30)
+    parser.add_argument("--shapes", type=positive, default=30)
     parser.add_argument("--ops", choices=DRAWS, nargs="+", default=list(DRAWS))
-    parser.add_argument("--workers", type=_count, help="processes that compile")
+    parser.add_argument("--workers", type=positive, help="processes that compile")
     parser.add_argument("-o", "--output", type=Path, help="save JSON here after every row")
     options = parser.parse_args()
     if options.output and not options.output.parent.is_dir():

@@ -3,20 +3,12 @@
 
 #include "eight_bit/format.h"
 #include "hopper/tile.cuh"
+#include "hopper/unpack.cuh"
 
 namespace attn::eight_bit {
 
 // No range counts as smaller, so that its inverse is finite.
 constexpr float kLeastRange = 1e-35f;
-
-template <class T>
-__device__ __forceinline__ float2 unpack(uint32_t pair) {
-  if constexpr (std::is_same_v<T, half>) {
-    return __half22float2(reinterpret_cast<const half2&>(pair));
-  } else {
-    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
-  }
-}
 
 // Eight neighbouring channels of a token.
 template <class T>

@@ -9,6 +9,8 @@
 #include <array>
 #include <type_traits>
 
+#include "hopper/unpack.cuh"
+
 namespace attn::floyd {
 
 constexpr int kBlock = 8;
@@ -48,14 +50,7 @@ __device__ __forceinline__ uint32_t pack(float first, float second) {
   return word;
 }
 
-template <class T>
-__device__ __forceinline__ float2 unpack(uint32_t word) {
-  if constexpr (std::is_same_v<T, half>) {
-    return __half22float2(reinterpret_cast<const half2&>(word));
-  } else {
-    return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
-  }
-}
+using attn::unpack;  // The overload for a row, below, would hide it.
 
 __device__ __forceinline__ uint32_t transposed(uint32_t block) {
   uint32_t result;
