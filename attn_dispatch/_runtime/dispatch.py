@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -39,7 +39,49 @@ shortcuts: Shortcuts[tuple[Plan, bool]] = Shortcuts()
 _recent = shortcuts.recent.get
 
 
-def call(op: str, /, *args: Any, backend: BackendNames | None = None, **kwargs: Any) -> Any:
+@overload
+def call(
+    op: str,
+    /,
+    *args: Any,
+    return_lse: Literal[False] = False,
+    return_stats: Literal[False] = False,
+    backend: BackendNames | None = None,
+    **kwargs: Any,
+) -> Tensor: ...
+@overload
+def call(
+    op: str,
+    /,
+    *args: Any,
+    return_lse: Literal[True],
+    return_stats: Literal[False] = False,
+    backend: BackendNames | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def call(
+    op: str,
+    /,
+    *args: Any,
+    return_lse: Literal[False] = False,
+    return_stats: Literal[True],
+    backend: BackendNames | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor, Tensor]: ...
+@overload
+def call(
+    op: str,
+    /,
+    *args: Any,
+    return_lse: bool = False,
+    return_stats: bool = False,
+    backend: BackendNames | None = None,
+    **kwargs: Any,
+) -> Tensor | tuple[Tensor, ...]: ...
+def call(
+    op: str, /, *args: Any, backend: BackendNames | None = None, **kwargs: Any
+) -> Tensor | tuple[Tensor, ...]:
     """Run the op named `op` on the best kernel that the tensors' device has.
 
     The other arguments are those of the op's own function, such as `attn_dispatch.floyd`.

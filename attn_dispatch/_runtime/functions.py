@@ -1,10 +1,11 @@
 """One typed function for each op; each is `call` with the op's name.
 
 All take `scale` (None means `D ** -0.5`), `return_lse` (return `(out, lse)`) and `backend`.
+Type checkers read functions.pyi instead, so a new argument goes there too.
 """
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor
 
@@ -30,7 +31,7 @@ def floyd(
     return_lse: bool = False,
     return_stats: bool = False,
     backend: BackendNames | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor] | tuple[Tensor, Tensor, Tensor]:
     """Pivotal attention: the pair (i, k) attends over pivots j.
 
         s[i,k,j] = scale * q[i,k] . (k_ij[i,j] + k_jk[j,k])
@@ -82,7 +83,7 @@ def block_sparse(
     scale: float | None = None,
     return_lse: bool = False,
     backend: BackendNames | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Attention between the blocks of queries and keys that `block_mask` chooses.
 
     Args:
@@ -128,7 +129,7 @@ def sliding_tile(
     scale: float | None = None,
     return_lse: bool = False,
     backend: BackendNames | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Video attention: each tile sees a window of tiles and the text; text sees everything.
 
     Args:
@@ -178,7 +179,7 @@ def sliding_chunk_2d(
     scale: float | None = None,
     return_lse: bool = False,
     backend: BackendNames | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Image attention between neighbouring chunks of a grid, with global tokens.
 
     Args:
@@ -230,7 +231,7 @@ def split_k(
     scale: float | None = None,
     return_lse: bool = False,
     backend: BackendNames | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Decoding: a few queries against a long cache, split across the chip.
 
     Args:
