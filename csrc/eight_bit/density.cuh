@@ -18,8 +18,11 @@ struct DensityParams {
 // A thread takes one list from its share of them, at a place that follows no period of the mask.
 __global__ void __launch_bounds__(kSampledLists)
     judge_density_kernel(const __grid_constant__ DensityParams params) {
-  const int64_t lists = params.schedule.lists();
-  const int64_t slot = (threadIdx.x * lists + threadIdx.x * 2654435761u % lists) / kSampledLists;
+  const int units = params.schedule.kept_layout().units(), slots = 2 * params.schedule.pairs();
+  const int64_t lists = params.schedule.lists() / slots * units;
+  const int64_t list = (threadIdx.x * lists + threadIdx.x * 2654435761u % lists) / kSampledLists;
+  // An odd last unit has a slot for a partner, which is no row of the mask.
+  const int64_t slot = list / units * slots + list % units;
   __shared__ unsigned long long visits;
   if (threadIdx.x == 0) visits = 0;
   __syncthreads();

@@ -11,7 +11,7 @@ constexpr int kSummaryUnits = 16;
 
 // One channel of some keys and values.
 struct Summary {
-  float key_sum, keys, value_sum, values, least_value, greatest_value;
+  float key_sum, keys, value_sum, value_size_sum, values, least_value, greatest_value;
 };
 
 class Scratch : public ScheduleWorkspace<PaddedLayout> {

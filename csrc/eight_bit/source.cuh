@@ -23,6 +23,13 @@ class HalfReader {
   static __device__ int row_in_read() { return lane_index() / kRowLanes; }
 
   template <class Schedule>
+  static __device__ int valid_rows(const Schedule& schedule, const Planes& planes, int plane,
+                                   int half_unit) {
+    const Unit unit = schedule.candidate(uint32_t(plane) / planes.heads, half_unit / 2);
+    return kHalfUnitTokens - Visit{unit}.pad(half_unit % 2);
+  }
+
+  template <class Schedule>
   __device__ HalfReader(const Schedule& schedule, const Planes& planes, int plane, int half_unit)
       : batch_(uint32_t(plane) / planes.heads), head_(uint32_t(plane) % planes.heads) {
     unit = schedule.candidate(batch_, half_unit / 2);

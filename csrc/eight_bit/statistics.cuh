@@ -9,14 +9,18 @@ namespace attn::eight_bit {
 
 constexpr int kSummaryWarps = 8, kMergeThreads = 1024;
 // Any vector near the keys' mean serves, so from this size on a few rows of each half unit do.
-constexpr int kUnitsToSample = 64;
+constexpr int kUnitsToSample = 64, kSampledReads = 2;
+// A part with fewer valid keys is read whole, so that no sample counts for less than 64 keys.
+constexpr int kKeysToSample = 512;
+static_assert(2 * kSummaryUnits == 32, "a lane counts the valid keys of each half unit");
 
-__device__ __forceinline__ Summary empty_summary() { return {0, 0, 0, 0, INFINITY, -INFINITY}; }
+__device__ __forceinline__ Summary empty_summary() { return {0, 0, 0, 0, 0, INFINITY, -INFINITY}; }
 
 __device__ __forceinline__ Summary merged(const Summary& a, const Summary& b) {
   return {a.key_sum + b.key_sum,
           a.keys + b.keys,
           a.value_sum + b.value_sum,
+          a.value_size_sum + b.value_size_sum,
           a.values + b.values,
           fminf(a.least_value, b.least_value),
           fmaxf(a.greatest_value, b.greatest_value)};
@@ -45,10 +49,11 @@ class PieceSummary {
     for (int i = 0; i < kChannels / 2; ++i) least_[i] = greatest_[i] = Pair<T>{T(NAN), T(NAN)};
   }
 
-  __device__ void add_key(const Piece<T>& key, bool valid) {
-    keys_ += valid;
+  // `stands_for` is a number of keys: 0 for padding, and more than 1 in a sample.
+  __device__ void add_key(const Piece<T>& key, float stands_for) {
+    keys_ += stands_for;
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) key_sums_[i] += key[i];
+    for (int i = 0; i < kChannels; ++i) key_sums_[i] += stands_for * key[i];
   }
 
   __device__ void add_value(Piece<T> value, bool valid) {
@@ -56,7 +61,8 @@ class PieceSummary {
     value.turn_infinities_to_nan();
     values_ += 1;
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) value_sums_[i] += value[i];
+    for (int i = 0; i < kChannels; ++i)
+      value_sums_[i] += value[i], size_sums_[i] += fabsf(value[i]);
 #pragma unroll
     for (int i = 0; i < kChannels / 2; ++i) {
       const auto pair = reinterpret_cast<const Pair<T>&>(value.pairs[i]);
@@ -66,12 +72,14 @@ class PieceSummary {
 
   __device__ Summary of(int i) const {
     auto pick = [&](const Pair<T>& pair) { return float(i % 2 ? pair.y : pair.x); };
-    return {key_sums_[i],          keys_, value_sums_[i], values_, pick(least_[i / 2]),
+    return {key_sums_[i],          keys_,   value_sums_[i],
+            size_sums_[i],         values_, pick(least_[i / 2]),
             pick(greatest_[i / 2])};
   }
 
  private:
-  float key_sums_[kChannels] = {}, value_sums_[kChannels] = {}, keys_ = 0, values_ = 0;
+  float key_sums_[kChannels] = {}, value_sums_[kChannels] = {}, size_sums_[kChannels] = {};
+  float keys_ = 0, values_ = 0;
   Pair<T> least_[kChannels / 2], greatest_[kChannels / 2];  // Minima and maxima pass over NaN.
 };
 
@@ -86,6 +94,12 @@ __global__ void __launch_bounds__(32 * kSummaryWarps, 2)
   const int first = blockIdx.x % summaries.parts * 2 * kSummaryUnits;
   const int end = smaller(first + 2 * kSummaryUnits, 2 * quantized.units);
 
+  const int counted = first + lane_index();
+  const int valid_keys = __reduce_add_sync(
+      ~0u,
+      counted < end ? Reader::valid_rows(source.schedule, quantized.planes, plane, counted) : 0);
+  const bool samples = quantized.units >= kUnitsToSample && valid_keys >= kKeysToSample;
+
   PieceSummary<T> mine;
   for (int half_unit = first + warp; half_unit < end; half_unit += kSummaryWarps) {
     const Reader reader(source.schedule, quantized.planes, plane, half_unit);
@@ -95,9 +109,14 @@ __global__ void __launch_bounds__(32 * kSummaryWarps, 2)
     Piece<T> values[Reader::kReads];
 #pragma unroll
     for (int i = 0; i < Reader::kReads; ++i) values[i] = reader.read(source.v, row(i));
-    if (quantized.units >= kUnitsToSample) {
-      const int sampled = larger(row(half_unit / 2 * 7 % Reader::kReads), reader.pad);
-      mine.add_key(reader.read(source.k, sampled), true);
+    if (samples) {
+      const int valid = kHalfUnitTokens - reader.pad;
+#pragma unroll
+      for (int i = 0; i < kSampledReads; ++i) {
+        const int read = (half_unit / 2 * 7 + i * Reader::kReads / kSampledReads) % Reader::kReads;
+        mine.add_key(reader.read(source.k, reader.pad + row(read) * valid / kHalfUnitTokens),
+                     float(valid) / (kSampledReads * Reader::kRowsAtOnce));
+      }
     } else {
 #pragma unroll 4
       for (int i = 0; i < Reader::kReads; ++i) {
@@ -108,19 +127,21 @@ __global__ void __launch_bounds__(32 * kSummaryWarps, 2)
     for (int i = 0; i < Reader::kReads; ++i) mine.add_value(values[i], row(i) >= reader.pad);
   }
 
-  constexpr int kReaders = kSummaryWarps * Reader::kRowsAtOnce;
-  __shared__ Summary found[mine.kChannels][kReaders][Reader::kRowLanes];
+  static_assert(Reader::kRowsAtOnce == 2, "the two rows of a read take turns");
+  __shared__ Summary found[mine.kChannels][kSummaryWarps][Reader::kRowLanes];
 #pragma unroll
   for (int i = 0; i < mine.kChannels; ++i) {
-    found[i][threadIdx.x / Reader::kRowLanes][threadIdx.x % Reader::kRowLanes] = mine.of(i);
+    Summary& shared = found[i][warp][threadIdx.x % Reader::kRowLanes];
+    if (Reader::row_in_read() == 0) shared = mine.of(i);
+    __syncwarp();
+    if (Reader::row_in_read() == 1) shared = merged(shared, mine.of(i));
   }
   __syncthreads();
   if (threadIdx.x >= kHeadSize) return;
   const int i = threadIdx.x / Reader::kRowLanes, lane = threadIdx.x % Reader::kRowLanes;
   Summary summary = empty_summary();
 #pragma unroll 4
-  for (int reader = 0; reader < kReaders; ++reader)
-    summary = merged(summary, found[i][reader][lane]);
+  for (int from = 0; from < kSummaryWarps; ++from) summary = merged(summary, found[i][from][lane]);
   summaries.all[int64_t(blockIdx.x) * kHeadSize + lane * mine.kChannels + i] = summary;
 }
 
@@ -134,7 +155,7 @@ __device__ __forceinline__ float finite_mean(float sum, float count) {
 // So a mean near 0 stays in: the outputs are then so small that this bias would show.
 __device__ __forceinline__ float value_centre(const Summary& summary) {
   const float mean = finite_mean(summary.value_sum, summary.values);
-  return fabsf(mean) < fmaxf(summary.greatest_value, -summary.least_value) / 256 ? 0.f : mean;
+  return fabsf(mean) < summary.value_size_sum / summary.values / 48 ? 0.f : mean;
 }
 
 __global__ void __launch_bounds__(kMergeThreads)

@@ -1,6 +1,8 @@
 """The 8-bit forward under load, and on data that strains its scales."""
 
 import math
+import re
+from functools import partial
 
 import pytest
 import torch
@@ -107,6 +109,29 @@ def test_a_bad_number_reaches_those_who_see_it_and_no_other(dtype, name, value):
     assert out[64:, 7].isnan().all()
 
 
+def test_an_outlier_does_not_keep_the_mean_in_the_values():
+    call = blocks(1, 1875, torch.float16)
+    call["v"] = 1.03 + 0.01 * call["v"]
+    call["v"][0, 0, 0] = 300
+    call["block_mask"][..., 0] = False
+    out, _ = in_8_bits("block_sparse", call)
+    assert (out.float() - 1.03).abs().max() < 0.003
+
+
+@pytest.mark.parametrize("sizes", [[20], [64] * 7, [3] * 63])
+def test_few_valid_keys_among_many_give_their_whole_mean(sizes):
+    def padded_to(count):
+        call = blocks(2, 64)
+        call["k"] += 24
+        call |= {name: call[name][:, :, : 64 * count] for name in "kv"}
+        valid = torch.tensor(sizes + [0] * 64, device="cuda")[:count]
+        return call | {"block_mask": call["block_mask"][..., :count], "kv_block_sizes": valid}
+
+    # Under 64 blocks nothing is sampled.
+    many, few = (in_8_bits("block_sparse", padded_to(count)) for count in (64, 63))
+    assert all(map(torch.equal, many, few))
+
+
 @pytest.mark.parametrize("stored", [(1, 1, 300), (2, 1, 300), (1, 4, 300), (2, 4, 1)])
 @pytest.mark.parametrize("text_len", [[30], [7, 60]])
 def test_expanded_keys_and_values(stored, text_len):
@@ -152,3 +177,16 @@ def test_each_replay_takes_8_bits_only_if_its_mask_is_dense_enough():
         exact = ad.call("block_sparse", **call, backend="sm90")
         assert torch.equal(out, exact) != quantized
         assert (out - exact).norm() <= 0.045 * exact.norm()
+
+
+def test_the_density_of_an_odd_number_of_rows():
+    """One row to a head: counting its absent partner would halve the density."""
+    call = blocks(1, 512, heads=2)
+    call["q"] = call["q"].repeat(1, 1024, 1, 1)
+    call["block_mask"] = call["block_mask"].repeat(1024, 1, 1)
+    choice = ad.explain("block_sparse", **call, allow_8bit=True)
+    needed = int(re.search(r"under (\d+) keys", str(choice))[1]) / 64
+    exact = partial(ad.call, "block_sparse", **call, backend="sm90")
+    for share, quantized in (1.3, True), (0.7, False):
+        call["block_mask"][..., round(share * needed) :] = False
+        assert torch.equal(exact(allow_8bit=True), exact()) != quantized
