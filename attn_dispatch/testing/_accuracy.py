@@ -41,12 +41,11 @@ class Expected(NamedTuple):
     """For its output: the root mean square of each element's error over many roundings."""
 
 
-def _largest(values: Tensor) -> float:
-    return float(values.abs().max()) if values.numel() else 0.0
-
-
-def _root_mean_square(values: Tensor) -> float:
-    return float(values.square().mean().sqrt()) if values.numel() else 0.0
+def _norms(*tensors: Tensor) -> dict[str, list[float]]:
+    """By measure. They come from the device at once: a wait is slow on a card that is shared."""
+    rows = torch.stack(torch.broadcast_tensors(*tensors)).reshape(len(tensors), -1)
+    largest, rms = torch.stack([rows.abs().amax(1), rows.square().mean(1).sqrt()]).tolist()
+    return {"largest": largest, "rms": rms}
 
 
 def assert_typical(name: str, error: Tensor, typical: Tensor, roundings: Tensor) -> None:
@@ -54,7 +53,7 @@ def assert_typical(name: str, error: Tensor, typical: Tensor, roundings: Tensor)
     by_query = torch.stack([t.expand_as(error).norm(dim=-1) for t in (error, typical, roundings)])
     runs = pad(by_query, (0, -by_query.shape[-1] % QUERIES_IN_RUN))
     runs = runs.unflatten(-1, (-1, QUERIES_IN_RUN))
-    for groups in (runs, by_query.flatten(1)) if error.numel() else ():
+    for groups in (runs, by_query.flatten(1)):
         found, stated, exact = groups.norm(dim=-1)
         allowed = (TYPICAL_FACTOR * stated).hypot(DEVIATIONS * groups[1].amax(-1)) + exact
         if not bool((found <= allowed).all()):
@@ -71,6 +70,8 @@ def assert_accurate(name: str, result: Tensor, expected: Expected) -> None:
     exact = expected.exact
     if result.shape != exact.shape:
         raise AssertionError(f"{name} has shape {list(result.shape)}, not {list(exact.shape)}")
+    if exact.numel() == 0:
+        return
     result = result.detach().to(exact.device).double()
     finite = exact.isfinite()
     misplaced = torch.where(finite, ~result.isfinite(), result != exact)
@@ -95,21 +96,23 @@ def assert_accurate(name: str, result: Tensor, expected: Expected) -> None:
         assert_typical(name, error, expected.typical, own)
     if expected.stated is not None:
         error, beyond = (error.abs() - expected.stated).clamp(min=0), " more than its rule states"
-    for measure, norm in (("largest", _largest), ("rms", _root_mean_square)):
-        size = norm(exact) + (0 if expected.cancelling is None else norm(expected.cancelling))
-        allowed = PLAIN_FACTOR * norm(plain_error) + roundings / 2 * size + floor
-        if not norm(error) <= allowed:
+    terms = exact.new_zeros(()) if expected.cancelling is None else expected.cancelling
+    norms = _norms(error, plain_error, exact, terms)
+    for measure, (found, plain, size, cancelling) in norms.items():
+        allowed = PLAIN_FACTOR * plain + roundings / 2 * (size + cancelling) + floor
+        if not found <= allowed:
             worst = [int(i) for i in torch.unravel_index(error.abs().argmax(), error.shape)]
             raise AssertionError(
-                f"{name} errs by {norm(error):.3g}{beyond} ({measure}; worst at {worst}), over the "
-                f"allowed {allowed:.3g}; the plain formula errs by {norm(plain_error):.3g}"
+                f"{name} errs by {found:.3g}{beyond} ({measure}; worst at {worst}), over the "
+                f"allowed {allowed:.3g}; the plain formula errs by {plain:.3g}"
             )
 
 
 def assert_zero(name: str, result: Tensor, where: Tensor, why: str) -> None:
-    if bool((result.detach().to(where.device)[where] != 0).any()):
+    nonzero = result.detach().to(where.device) != 0
+    if bool((nonzero & where.reshape(where.shape + (1,) * (result.ndim - where.ndim))).any()):
         raise AssertionError(f"{name} is not exactly 0 {why}")
 
 
 def largest_logit(lse: Tensor) -> float:
-    return _largest(lse.detach().masked_fill(lse == -math.inf, 0))
+    return float(lse.detach().masked_fill(lse == -math.inf, 0).abs().max()) if lse.numel() else 0.0

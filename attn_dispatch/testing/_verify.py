@@ -70,8 +70,11 @@ def _determinism(wanted: bool) -> Iterator[None]:
         torch.use_deterministic_algorithms(False)
 
 
-def _same(a: Tensor, b: Tensor) -> bool:
-    return bool(((a == b) | ((a != a) & (b != b))).all())
+def _first_changed(now: Mapping[str, Tensor], before: Mapping[str, Tensor]) -> str | None:
+    pairs = [(tensor.detach(), before[name]) for name, tensor in now.items()]
+    same = [((a == b) | ((a != a) & (b != b))).all() for a, b in pairs]
+    flags = torch.stack([flag.to(same[0].device) for flag in same]).tolist()
+    return next((name for name, flag in zip(now, flags, strict=True) if not flag), None)
 
 
 def _stated_errors(rule: ErrorRule, args: Any, exact: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -153,9 +156,8 @@ class Trial:
         self._seed_dropout()
         with poisoned_memory():
             results = self.run(backend)
-        for name, tensor in watched.items():
-            if not _same(tensor.detach(), before[name]):
-                raise AssertionError(f"the input `{name}` was modified")
+        if name := _first_changed(watched, before):
+            raise AssertionError(f"the input `{name}` was modified")
         return results
 
     def _seed_dropout(self) -> None:
@@ -229,9 +231,8 @@ class Trial:
             self.case.expect(self.call, results)
 
     def assert_repeats(self, backend: Sequence[str], results: Mapping[str, Tensor]) -> None:
-        for name, again in self.run_watched(backend).items():
-            if not _same(again, results[name]):
-                raise AssertionError(f"{name} differs between runs of a deterministic kernel")
+        if name := _first_changed(self.run_watched(backend), results):
+            raise AssertionError(f"{name} differs between runs of a deterministic kernel")
 
     def assert_replays(self, backend: Sequence[str]) -> None:
         """Capture a CUDA graph, which fails on a sync or a wrong stream, and replay on new data."""
