@@ -228,7 +228,8 @@ def random_case(op: str, seed: int, permission: str = "") -> Case:
         if permission == "allow_8bit":
             _make_hard_to_scale(Random(f"data {seed}"), make, call)
         call["scale"] = rng.choice((None, None, 0.05, -0.2))
-        return relaid(call, lambda tensor: rng.choice(_LAYOUTS)(tensor))
+        call = relaid(call, lambda tensor: rng.choice(_LAYOUTS)(tensor))
+        return call | {"return_stats": True} if op == "floyd" and rng.random() < 0.15 else call
 
     rng = Random(seed)
     return Case(
