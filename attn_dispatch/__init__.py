@@ -1,4 +1,11 @@
-"""Structured attention on the best kernel that the machine has."""
+"""Structured attention on the best kernel that the machine has.
+
+Each op has a function of its own, which is `call` with the op's name. All five take:
+
+- `scale`: What the scores are multiplied by. None means `D ** -0.5`.
+- `return_lse`: Return `(out, lse)`, where the LSE is the log-sum-exp of each query's scores.
+- `backend`: A name, or names in order of preference. Nothing outside them is used.
+"""
 
 from typing import Any
 

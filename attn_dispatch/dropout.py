@@ -1,11 +1,13 @@
-"""The dropout pattern: one counter-based function, the same on every backend.
+"""floyd's dropout pattern: one counter-based function, the same on every backend.
 
 All arithmetic is on unsigned 32-bit integers. For the 64-bit `seed`,
 
     row  = mix(mix(mix(mix(mix(seed_low + b) ^ seed_high) + h) + i) + k)
     keep = mix(row ^ (j * PIVOT_STEP)) >= threshold(p)
 
-so a kernel pays for one `mix` per score. Kept weights are divided by `1 - p`.
+so a kernel pays for one `mix` per score. Kept weights are divided by `1 - p`. `mix(x)` is
+
+    x ^= x >> 16;  x *= MIX_FIRST;  x ^= x >> 15;  x *= MIX_SECOND;  x ^= x >> 16
 """
 
 from collections.abc import Sequence
@@ -16,8 +18,11 @@ from torch import Tensor
 __all__ = ["MIX_FIRST", "MIX_SECOND", "PIVOT_STEP", "keep_mask", "threshold"]
 
 MIX_FIRST = 0x7FEB352D
+"""The first multiplier in `mix`."""
 MIX_SECOND = 0x846CA68B
+"""The second multiplier in `mix`."""
 PIVOT_STEP = 0x9E3779B9
+"""Spreads the pivot's number over all 32 bits."""
 _WORD = 0xFFFFFFFF
 
 
@@ -27,6 +32,7 @@ def draw_seed(device: torch.device) -> Tensor:
 
 
 def threshold(p: float) -> int:
+    """The hash below which a weight is dropped, for the dropout rate `p`."""
     return min(int(p * 2.0**32), _WORD)
 
 

@@ -30,11 +30,16 @@ class Quantization:
     """
 
     queries_and_keys: torch.dtype
+    """`torch.int8` or a float dtype, as are `weights` and `values`."""
     weights: torch.dtype
     values: torch.dtype
     centers_keys: bool = False
-    """The mean of the valid keys, or of 64 or more sampled, is taken off before rounding."""
+    """The mean of the valid keys, or of 64 or more sampled, is subtracted before rounding. The
+    output and the LSE must restore it. A channel whose mean is tiny beside its range may be left
+    alone."""
     centers_values: bool = False
+    """The same for the values. In bf16 such a channel should be left alone: the shift leaves a
+    bias that shows in long rows."""
     largest_weight: float = 1.0
     """The least that a row's largest weight is stored as. Small ones vanish below the format."""
 

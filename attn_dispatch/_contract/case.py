@@ -12,25 +12,31 @@ from attn_dispatch._contract.tensors import FLOAT_DTYPES
 
 
 class Maker:
-    """Makes seeded tensors in one dtype, with the same values on every device."""
+    """Makes seeded tensors in one dtype, with the same values on every device.
+
+    Its attribute `second` is True when it makes the new data for the replay of a CUDA graph.
+    """
 
     def __init__(self, dtype: torch.dtype, device: torch.device | str, *, second: bool = False):
         self.dtype, self.device = dtype, torch.device(device)
         self.second = second
-        """True when making the data that a captured CUDA graph is replayed on."""
         self._generator = torch.Generator().manual_seed(1 + second)
 
     def randn(self, *shape: int, std: float = 1.0) -> Tensor:
+        """Normally distributed values."""
         values = torch.randn(shape, generator=self._generator, device="cpu") * std
         return values.to(self.dtype).to(self.device)
 
     def chance(self, *shape: int, p: float = 0.5) -> Tensor:
+        """A boolean tensor, each element True with probability `p`."""
         return (torch.rand(shape, generator=self._generator, device="cpu") < p).to(self.device)
 
     def permutation(self, count: int) -> Tensor:
+        """The numbers below `count`, shuffled."""
         return torch.randperm(count, generator=self._generator, device="cpu").to(self.device)
 
     def ints(self, values: Any, dtype: torch.dtype = torch.int32) -> Tensor:
+        """`values` as a tensor on the device."""
         return torch.tensor(values, dtype=dtype, device=self.device)
 
     def qkv(
@@ -58,6 +64,7 @@ class Case:
     build: Callable[[Maker], Mapping[str, Any]]
     """Makes the call's arguments, by name. NaN marks padding, whose gradient must be 0."""
     dtypes: Sequence[torch.dtype] = FLOAT_DTYPES
+    """By default fp16, bf16, fp32 and fp64."""
     quick: bool = False
     """Part of `--quick`."""
     large: bool = False

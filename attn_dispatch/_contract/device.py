@@ -9,19 +9,22 @@ import torch
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
-    """What a selector needs to know about one device. Unknown figures are 0."""
+    """One device, as kernels are matched against it. Unknown figures are 0."""
 
     type: str
     """The torch device type: "cpu", "cuda" (AMD too), "npu"..."""
     index: int = 0
     vendor: str = ""
+    """Such as "nvidia", "amd" or "huawei"."""
     name: str = ""
     architecture: str = ""
     """Such as "sm_90", "gfx942" or an NPU family."""
     memory: int = 0
+    """In bytes."""
     shared_memory: int = 0
-    """The most bytes that one block may use."""
+    """The most bytes that one thread block may use."""
     multiprocessors: int = 0
+    """The number of SMs."""
 
     def __str__(self) -> str:
         details = ", ".join(filter(None, (self.name, self.architecture)))

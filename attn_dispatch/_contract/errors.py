@@ -10,7 +10,7 @@ class NoBackendError(RuntimeError):
 
 
 class BackendWarning(UserWarning):
-    """A plugin is broken, or an accelerator call runs on the slow fallback."""
+    """A plugin is broken, an accelerator call runs on `reference`, or tuning distrusts a kernel."""
 
 
 class BackendUnavailable(Exception):

@@ -21,7 +21,7 @@ def _is_stream(path: Path) -> bool:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Where to write `path`'s new contents. Unless the block ends well, the old ones stay."""
+    """Gives a draft to write to, which replaces `path` atomically unless the block raises."""
     if _is_stream(path):
         yield path
         return

@@ -12,6 +12,7 @@ from attn_dispatch._contract.spec import OpSpec
 PROJECT = "attn_dispatch"
 
 hookimpl = pluggy.HookimplMarker(PROJECT)
+"""Marks a plugin's `attn_dispatch_backends`, `attn_dispatch_devices` or `attn_dispatch_ops`."""
 _hookspec = pluggy.HookspecMarker(PROJECT)
 
 

@@ -17,6 +17,7 @@ from attn_dispatch._contract.device import Device
 API_VERSION = 1
 
 Direction = Literal["forward", "backward"]
+"""Which pass a kernel computes."""
 
 
 class Result(NamedTuple):
@@ -56,12 +57,12 @@ class Problem:
     args: Any
     """The op's Args, holding meta tensors with the real shapes and strides."""
     options: frozenset[str] = frozenset()
-    """The optional arguments that differ from their defaults, `scale` aside, and its traits."""
+    """The optional arguments that differ from their defaults, `scale` aside, and the traits."""
     gradients: frozenset[str] = frozenset()
     """The arguments whose gradients are wanted; empty for inference."""
     deterministic: bool = False
     permissions: frozenset[str] = frozenset()
-    """Those that the caller gave. They count, and `args` holds them, only without `gradients`."""
+    """The permissions that the caller gave. They apply, and show in `args`, only in inference."""
     memo: dict[Any, Any] = field(default_factory=dict, repr=False)
     """For kernels to keep launch configurations in. Never keep tensors here."""
 
@@ -91,6 +92,7 @@ class Target:
                 raise TypeError(f"{name} is {word!r}; expected a string or None")
 
     def matches(self, device: Device) -> bool:
+        """Whether the device has this type, vendor and architecture."""
         return (
             self.type in (None, device.type)
             and self.vendor in (None, device.vendor)
@@ -131,25 +133,31 @@ class Kernel:
     op: str
     direction: Direction
     run: Callable[..., None]
+    """The function, or `lazy("module:function")`."""
     rank: int | Callable[[Problem], int]
-    """The highest eligible rank wins: `reference` has 0 and `triton` about 100. A `Rank` also says
-    why it is low."""
+    """The highest eligible rank wins: `reference` has 0, `triton` about 100 and `sm90` 200. A
+    `Rank` also says why it is low. Tuning overrides ranks, except a negative one from a function,
+    which marks a last resort."""
     targets: Sequence[Target]
     dtypes: Collection[torch.dtype]
     head_sizes: Container[int] | None = None
+    """None is any."""
     options: Collection[str] = ()
-    """Every optional argument and trait that it honours, and "grad:NAME" for each bias that a
-    backward differentiates. "return_lse" says that a forward writes the LSE, or that a backward
-    takes its gradient."""
+    """Every optional argument that a call may change from its default, `scale` and permissions
+    aside, and every trait that it takes. A call with any other goes to another kernel. It may also
+    list "return_lse", "return_stats" and "grad:NAME"; see docs/plugins.md#kernels."""
     deterministic: bool = False
+    """Equal inputs give equal bits."""
     requires: Mapping[str, str] = field(default_factory=dict)
-    """Version specifiers by package name."""
+    """Version specifiers by package name, such as `{"triton": ">=3.6"}`."""
     private_lse: bool = False
-    """The LSE comes from rounded scores, so the two directions pair only with each other."""
+    """The LSE comes from rounded scores. The kernel then pairs only with its backend's other
+    `private_lse` direction, and serves neither `return_stats` nor `attn_dispatch.backward`."""
     name: str = ""
-    """Tells apart a backend's kernels for one op and direction."""
+    """Tells a backend's kernels for one op and direction apart, in verdicts, profiles and logs."""
     check: Callable[[Problem], Iterable[str]] | None = None
-    """Yields a reason for each further limit that the problem breaks."""
+    """Yields a reason for each further limit that the problem breaks. It runs only on problems
+    within the limits above."""
     capturable: bool | None = None
     """Whether it can be replayed from a CUDA graph: it reads no device data on the host. Unless
     this is True, compiled code keeps it out of graphs. If it is False, a capture by hand raises."""
@@ -223,17 +231,21 @@ class Backend:
     """A named set of kernels."""
 
     name: str
+    """Lower case; what users pass as `backend=`."""
     api_version: int
-    """The plugin API version that it was written for, as a literal number."""
+    """The plugin API version that it was written for, as a literal number: 1."""
     kernels: Sequence[Kernel]
+    """Several may serve one op and direction."""
     probe: Callable[[], object] | None = None
     """Raises `BackendUnavailable` if software is missing. It runs once, when first needed."""
     fallback: bool = False
     """Slow by design: an accelerator call that lands here warns."""
     optional: bool = False
-    """Its software is an extra that few machines have, so no call warns of its absence."""
+    """Its software is an extra that few machines have. If `probe` raises or a kernel's `requires`
+    is not met, `explain` says why, and no call warns."""
     load: Callable[[], object] | None = None
-    """A second `probe`, for slow imports. It waits until one of the kernels would be chosen."""
+    """A second `probe`, for imports that take seconds. It runs once, when one of the kernels would
+    be chosen. If it raises, the call warns and goes to the next backend."""
 
     @functools.cached_property
     def kernels_by_id(self) -> Mapping[KernelId, Kernel]:

@@ -37,25 +37,31 @@ class TensorArg:
     ndim: int = 0
     """Kernels see it with axes of size 1 added in front, up to this rank."""
     quantized: tuple[torch.dtype, ...] = ()
-    """8-bit dtypes that a value may have as well. In those it is not cast and has no gradient."""
+    """8-bit dtypes that a value may have as well. In those it is not cast and has no gradient.
+    Declare a trait for them, so that only kernels that read them are eligible."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class OpSpec(Generic[ArgsT]):
-    """An op. Its output has the dtype of its first tensor, and by default its shape."""
+    """An op. Its output has the dtype of its first tensor, and by default its shape.
+
+    Its options are plain data: None, bools, numbers, strings, and tuples or lists of them.
+    `backend` and `device` are reserved names.
+    """
 
     name: str
+    """What `attn_dispatch.call` takes."""
     tensors: tuple[TensorArg, ...]
     normalize: Callable[..., ArgsT]
     """Has the op's signature, less `return_lse`. It gets meta tensors, raises
-    `InvalidInputError`, and returns a NamedTuple that holds the fields in `tensors`, in that order
-    and starting with the first."""
+    `InvalidInputError`, and returns the op's Args: a NamedTuple of two or more fields that holds
+    `tensors` in their order and starts with the first. It may replace a default with a value."""
     dense: Callable[[ArgsT], tuple[Tensor, Tensor]]
-    """The plain, differentiable formula in the inputs' dtype: output and LSE."""
+    """The plain, differentiable formula in the inputs' dtype: output and LSE. It judges kernels."""
     cases: Callable[[], Iterable[Case]] = tuple
     """What the conformance suite runs. It has its own for the built-in ops."""
     flops: Callable[[ArgsT], int] | None = None
-    """Useful FLOPs of a forward."""
+    """Useful FLOPs of a forward, for benchmarks, tuning and `FlopCounterMode`."""
     bytes: Callable[[ArgsT], int] | None = None
     """The fewest bytes that a forward moves."""
     check_values: Callable[[ArgsT, Collection[str]], None] | None = None
@@ -65,16 +71,17 @@ class OpSpec(Generic[ArgsT]):
     row_max: Callable[[ArgsT], Tensor] | None = None
     """The largest score of each row. An op that has it takes `return_stats`."""
     out_shape: Callable[[Mapping[str, Tensor]], Sequence[int]] | None = None
-    """The output's shape, from the value tensors by name. Their sizes may be symbolic."""
+    """The output's shape, from the value tensors by name. Their sizes may be symbolic. The LSE has
+    all its axes but the last."""
     is_empty: Callable[[ArgsT], bool] | None = None
     """Whether no query has a key, judging by shapes. By default, whether a required value tensor
     has no elements. Such a call gives zeros and runs no kernel."""
     empty_forward: Callable[[ArgsT, Result], None] | None = None
-    """Amends the zeros and the LSE of `-inf` that an empty call gives."""
+    """Amends the zeros and the LSE of `-inf` that an empty call gives, as for `split_k`'s sinks."""
     empty_backward: Callable[[ArgsT, Result, Upstream, Mapping[str, Tensor]], None] | None = None
     """Amends its gradients of zero. The result may have been merged with that of other keys."""
     traits: Mapping[str, Callable[[ArgsT], bool]] = field(default_factory=dict)
-    """Unusual properties of a call that no option shows, judging by shapes and dtypes. A kernel
+    """Predicates on shapes and dtypes, for what no option shows, such as a narrower `v`. A kernel
     must list a trait among its `options` to get a call that has it."""
     describe: Callable[[ArgsT], str] | None = None
     """How the call was understood, for `explain` and the log."""

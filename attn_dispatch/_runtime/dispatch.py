@@ -87,6 +87,9 @@ def call(
     The other arguments are those of the op's own function, such as `attn_dispatch.floyd`.
     `backend` is a name or an ordered list; nothing outside it is used.
 
+    Returns:
+        The output; `(out, lse)` under `return_lse`; `(out, row_max, row_sum)` under `return_stats`.
+
     Raises:
         InvalidInputError: the call is wrong on every backend.
         NoBackendError: no allowed backend can serve it.
@@ -175,8 +178,9 @@ def backward(
     """The gradients of a call, without autograd.
 
     Give the forward's arguments, and the `out` and `lse` that it returned under `return_lse`.
-    The result has one gradient for each of the op's value tensors, in the op's order, and then
-    one for each bias that was given. That of an fp8 cache is None.
+    The result has one gradient for each query, key and value tensor, in the op's order, and then
+    one for each bias that was given, `sinks` included. That of an fp8 cache is None. A call with
+    dropout is refused, since only autograd keeps its pattern.
     """
     for name, tensor in (
         ("grad_out", grad_out),

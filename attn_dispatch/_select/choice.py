@@ -10,14 +10,13 @@ from attn_dispatch._select.table import Contender, Entry, Subject, Timing
 
 @dataclass(frozen=True)
 class Verdict:
-    """One kernel's answer to a problem. It is eligible when there are no reasons.
+    """One kernel's answer to a problem. It is eligible when there are no reasons."""
 
-    `backend`, `direction`, `reasons`, `caveat` and `ms` are public; the rest serves the selector.
-    """
-
+    # `backend`, `direction`, `reasons`, `caveat` and `ms` are public; the rest serves the selector.
     backend: str
     direction: Direction
     reasons: tuple[str, ...] = ()
+    """Why the kernel declined."""
     kernel: Kernel | None = None
     rank: int = 0
     suits_device: bool = False
@@ -67,11 +66,13 @@ class Tuning(NamedTuple):
 
 @dataclass(frozen=True)
 class Choice:
-    """The outcome of selection. Printing it shows every verdict."""
+    """What `explain` returns. Printing it shows every verdict."""
 
     problem: Problem
     verdicts: tuple[Verdict, ...]
+    """One for each kernel that was considered."""
     forward: Verdict | None
+    """The chosen kernel's, or None. So is `backward`."""
     backward: Verdict | None
     remark: str = ""
     """How the op understood the call."""
@@ -94,6 +95,7 @@ class Choice:
         return all(v.kernel.capturable for v in (self.forward, self.backward) if v and v.kernel)
 
     def outcome(self, verdict: Verdict) -> str:
+        """A verdict in words: chosen, eligible or declined, with the reasons and any time."""
         standing = self._standing(verdict)
         return f"{standing}; {verdict.timing}" if verdict.timing else standing
 
@@ -106,6 +108,7 @@ class Choice:
 
     @property
     def summary(self) -> str:
+        """The call in one line: op, device, dtype, shape and options."""
         problem = self.problem
         facts = [
             str(problem.dtype),

@@ -42,7 +42,7 @@ def _missing_hardware(backend: Backend, plugin: Plugin) -> BackendUnavailable | 
 
 
 def backends() -> list[BackendStatus]:
-    """Every backend, and every plugin that was set aside, with the reason."""
+    """Every backend with whether it can run here, and every plugin that failed to load."""
     statuses = []
     for plugin in registry.plugins():
         failures: dict[str, BackendUnavailable | None] = {

@@ -13,6 +13,7 @@ from attn_dispatch._contract.errors import InvalidInputError
 from attn_dispatch._select import registry
 
 BackendNames = str | Sequence[str]
+"""Such as "sm90", "sm90,triton" or `["sm90", "triton"]`."""
 Request = str | tuple[str, ...] | None
 
 _override: ContextVar[Request] = ContextVar("attn_dispatch_backend", default=None)

@@ -57,16 +57,14 @@ class VideoTiles:
     Tiles are in row-major order, and so are the tokens within one. A tile at an edge may be short.
     The attributes are on `device`; `pad` and `unpad` take tensors on any. An instance does not
     depend on the mode it was built in: inference, fake tensors or a default device of "meta".
-
-    Attributes:
-        block_sizes: int32 `[tiles]`: the tokens in each tile, FastVideo's `variable_block_sizes`.
-        order: The raster positions of the tokens, tile by tile and without padding.
-        inverse: The permutation that undoes `order`.
     """
 
     block_sizes: Tensor
+    """int32 `[tiles]`: the tokens in each tile, FastVideo's `variable_block_sizes`."""
     order: Tensor
+    """The raster positions of the tokens, tile by tile and without padding."""
     inverse: Tensor
+    """The permutation that undoes `order`."""
 
     def __init__(
         self,

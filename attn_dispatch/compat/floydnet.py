@@ -73,6 +73,7 @@ class Patch:
     """Undoes `patch`, on `remove()` or at the end of a `with` block."""
 
     def remove(self) -> None:
+        """Undo the patch. Several may be removed in any order."""
         _patches.pop(self, None)
         _install_latest()
 

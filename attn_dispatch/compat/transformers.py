@@ -1,15 +1,14 @@
 """Hugging Face Transformers: decoding, soft caps and sinks on the `split_k` op, the rest on SDPA.
 
-    attn_dispatch.compat.transformers.register()
-    model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="attn_dispatch")
-
-Transformers builds one mask for each step and hands it to every layer. Ours depends on the model:
-
-- Most get SDPA's mask. When they decode, it has a note of how `split_k` applies it.
-- One that compares the attention's name with "sdpa" takes us for eager attention, so it gets
-  eager's mask instead, with that note: additive, and never left out.
-- One with a soft cap or sinks, which never reads its mask, gets a description and no matrix.
+attn_dispatch.compat.transformers.register()
+model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="attn_dispatch")
 """
+
+# Transformers builds one mask for each step and hands it to every layer. Ours depends on the model:
+# - Most get SDPA's mask. When they decode, it has a note of how `split_k` applies it.
+# - One that compares the attention's name with "sdpa" takes us for eager attention, so it gets
+#   eager's mask instead, with that note: additive, and never left out.
+# - One with a soft cap or sinks, which never reads its mask, gets a description and no matrix.
 
 from typing import Any
 

@@ -16,6 +16,8 @@ _SUMMED_AT_ONCE = 1 << 20
 
 
 class BlockSparseArgs(NamedTuple):
+    """The arguments of `block_sparse` as a kernel gets them."""
+
     q: Tensor
     k: Tensor
     v: Tensor

@@ -14,6 +14,8 @@ from attn_dispatch.ops._formula import capped, softmax
 
 
 class FloydArgs(NamedTuple):
+    """The arguments of `floyd` as a kernel gets them."""
+
     q: Tensor
     k_ij: Tensor
     v_ij: Tensor

@@ -13,6 +13,8 @@ from attn_dispatch.ops._formula import masked_attention, qkv_bytes, query_rows
 
 
 class SlidingTileArgs(NamedTuple):
+    """The arguments of `sliding_tile` as a kernel gets them."""
+
     q: Tensor
     k: Tensor
     v: Tensor
@@ -29,6 +31,7 @@ class SlidingTileArgs(NamedTuple):
 
     @property
     def tile_counts(self) -> tuple[int, ...]:
+        """The tiles on each axis, short ones included."""
         return _tile_counts(self.canvas, self.tile)
 
     @property
@@ -47,6 +50,7 @@ class SlidingTileArgs(NamedTuple):
 
     @property
     def text_start(self) -> int:
+        """The number of the text's first token."""
         return 0 if self.text_first else self.video_tokens
 
 

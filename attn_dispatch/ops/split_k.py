@@ -17,6 +17,8 @@ FP8 = torch.float8_e4m3fn
 
 
 class SplitKArgs(NamedTuple):
+    """The arguments of `split_k` as a kernel gets them."""
+
     q: Tensor
     k: Tensor
     v: Tensor
@@ -34,10 +36,9 @@ class SplitKArgs(NamedTuple):
     sinks: Tensor | None = None
     """`[H]`, of any stride. Like `bias`, it has any float dtype and may hold `-inf`."""
     k_scale: Tensor | float | None = None
-    """Only with an fp8 cache: None, a float, or a contiguous fp32 tensor `[1]` or `[Hkv]`.
-
-    A number stays a float. A tensor for it would cost a launch in each call or, if it were kept,
-    could be freed while a CUDA graph still reads it."""
+    """Only with an fp8 cache: None, a float, or a contiguous fp32 tensor `[1]` or `[Hkv]`."""
+    # A number stays a float. A tensor for it would cost a launch in each call or, if it were kept,
+    # could be freed while a CUDA graph still reads it.
     v_scale: Tensor | float | None = None
 
     @property

@@ -20,17 +20,15 @@ class WindowRecalls(NamedTuple):
 
     To combine calls on one canvas and tile, join them along the batch axis, or average them:
     `first._replace(recalls=torch.cat([first.recalls, second.recalls]))`.
-
-    Attributes:
-        windows: Every distinct window `(t, h, w)`, the cheapest first. The last is dense attention.
-        densities: For each window, the share of all pairs of tokens that it visits. Text counts,
-            its padding too.
-        recalls: `[B,H,windows]`, on the device of `q`. The last is exactly 1.
     """
 
     windows: tuple[Window, ...]
+    """Every distinct window `(t, h, w)`, the cheapest first. The last is dense attention."""
     densities: tuple[float, ...]
+    """For each window, the share of all pairs of tokens that it visits. Text counts, its padding
+    too."""
     recalls: Tensor
+    """`[B,H,windows]`, on the device of `q`. The last is exactly 1."""
 
     def cheapest(self, recall: float) -> list[int]:
         """For each head, the index of the first window with this recall, averaged over the batch.

@@ -27,6 +27,8 @@ _DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
 
 @dataclass(frozen=True)
 class Cell:
+    """One test of the suite: a case on one backend and device, in one dtype and direction."""
+
     op: str
     case: str
     backend: str
@@ -43,10 +45,13 @@ class Cell:
 
 @dataclass(frozen=True)
 class Outcome:
+    """What came of a cell."""
+
     cell: Cell
     status: Status
-    """ "interpreted" is a pass under an interpreter or on a pretended device."""
+    """A pass under an interpreter or on a pretended device is "interpreted", not "passed"."""
     reason: str = ""
+    """Why it was declined, or how it failed."""
 
 
 def _torch_devices(only: str | None) -> list[torch.device]:

@@ -1,4 +1,4 @@
-"""Sparse self-attention for stock diffusers transformers. docs/diffusers.md is the guide."""
+"""Sparse self-attention for stock diffusers transformers."""
 
 from attn_dispatch.compat.diffusers._calibrate import calibrate
 from attn_dispatch.compat.diffusers._schedule import Schedule

@@ -67,6 +67,7 @@ class Schedule:
         Args:
             canvas: What it was searched on. By default, the one of FastVideo's three whose tiles
                 its largest window counts.
+            tile: What its windows count; by default FastVideo's (6, 8, 8).
             timesteps: Those of its steps, so that it serves another step count too.
         """
         return cls(**_schedule_files.read_fastvideo(path, canvas, tile, timesteps))
@@ -117,6 +118,7 @@ class Schedule:
 
     @property
     def density(self) -> float:
+        """The mean of `densities()` over steps and layers."""
         return statistics.fmean(map(statistics.fmean, self.densities()))
 
     @property

@@ -23,6 +23,8 @@ from attn_dispatch.compat.diffusers._windows import Windows, as_triple, is_count
 
 
 class LayerReport(NamedTuple):
+    """What one self-attention layer has run since `sparsify`."""
+
     name: str
     backends: tuple[str, ...]
     """Those that ran its sparse calls."""
