@@ -1,4 +1,3 @@
-import dataclasses
 import importlib.util
 import os
 
@@ -29,20 +28,8 @@ def fresh_warnings():
     registry.changed()
 
 
-@pytest.fixture(autouse=True)
-def quicker_interpreter(monkeypatch):
-    """Drops two costs that change no result: unused overflow checks, and repeated patching."""
-    if os.environ.get("TRITON_INTERPRET") != "1" or not importlib.util.find_spec("triton"):
-        return
-    from triton.runtime import interpreter
-
-    options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
-    monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
-    call = interpreter.InterpretedFunction.__call__
-
-    def direct(function, *args, **kwargs):
-        if function.fn.__module__.startswith("triton"):
-            return call(function, *args, **kwargs)
-        return function.rewrite()(*args, **kwargs)
-
-    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", direct)
+@pytest.fixture(scope="session", autouse=True)
+def quicker_interpreter():
+    wanted = os.environ.get("TRITON_INTERPRET") == "1" and not os.environ.get("STOCK_INTERPRETER")
+    if wanted and importlib.util.find_spec("triton"):
+        importlib.import_module("quick_interpreter").install()
