@@ -4,12 +4,12 @@ Checked against the vendor's interface, not run on hardware.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
-from attn_dispatch.plugin import Backend, DeviceProbe, Kernel, Target, hookimpl
-from attn_dispatch_ascend import floyd, limits, runtime, split_k, tiled
+from attn_dispatch.plugin import Backend, DeviceProbe, Direction, Kernel, Target, hookimpl
+from attn_dispatch_ascend import block_sparse, floyd, limits, runtime, sliding_tile, split_k, tiled
 
 _HALVES = (torch.float16, torch.bfloat16)
 _TILED_OPTIONS = {
@@ -25,6 +25,22 @@ _floyd = functools.partial(
     _kernel, op="floyd", dtypes=_HALVES, head_sizes=range(1, 129), check=limits.check_floyd
 )
 _tiled = functools.partial(_kernel, dtypes=(*_HALVES, torch.float32), check=limits.check_tiled)
+
+
+def _sparse(op: str, direction: Direction, run: Callable[..., None]) -> Kernel:
+    forward = direction == "forward"
+    return _kernel(
+        op=op,
+        direction=direction,
+        name="sparse",
+        run=run,
+        rank=110,
+        dtypes=_HALVES,
+        head_sizes=range(1, 129),
+        options=_TILED_OPTIONS[op] | ({"return_lse"} if forward else set()),
+        deterministic=forward,
+        check=functools.partial(limits.check_sparse, direction=direction),
+    )
 
 
 # No vendor backward takes a gradient of the LSE, so no backward here declares "return_lse".
@@ -52,6 +68,9 @@ def _kernels() -> Iterator[Kernel]:
             head_sizes=range(1, 513),
             options=options,
         )
+    for op, module in (("block_sparse", block_sparse), ("sliding_tile", sliding_tile)):
+        yield _sparse(op, "forward", module.forward)
+        yield _sparse(op, "backward", module.backward)
     yield _kernel(
         op="split_k",
         direction="forward",

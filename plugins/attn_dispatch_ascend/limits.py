@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from attn_dispatch.plugin import FloydArgs, Problem
+from attn_dispatch.plugin import BlockSparseArgs, Direction, FloydArgs, Problem, SlidingTileArgs
+from attn_dispatch_ascend import runtime
 
 # The vendor writes "2K", "1M" and "2M"; the smaller reading is safe under both.
 FLOYD_BATCH = 2_000
@@ -14,6 +15,11 @@ INFER_BATCH = 65_536
 INFER_GROUP = 64
 _INFER_DECODE_KEYS = 262_144
 _INFER_LENGTH = 20_971_520
+KEY_BLOCK = 128
+"""The block-sparse op's blocks of keys are multiples of this."""
+_SPARSE_HEAD_SIZES = {"forward": (64, 128), "backward": (128,)}
+# Its pages state no largest size, but its source computes some offsets in 32 bits.
+_SPARSE_ELEMENTS = 2**31 - 1
 
 _FLOYD_HEAD_SIZES = (32, 64, 128)
 # The vendor's scores are fp32, in which a scale must neither round to 0 nor overflow them.
@@ -24,6 +30,9 @@ _SCALES = 2.0**-126, 2.0**64
 _REFERENCE_COST = 8
 # Padded work (scores times channels) below this is 2 GFLOP: less than launching `reference`.
 _NEGLIGIBLE_WORK = 1 << 28
+# Gathering writes and reads again every key that a tile visits. The block-sparse op is preferred
+# while padding multiplies its work by no more than this.
+GATHERING_COST = 2
 
 
 def round_up(size: int, step: int) -> int:
@@ -35,6 +44,29 @@ def floyd_padded_sizes(args: FloydArgs) -> tuple[int, int, int, int]:
     _, _, rows, columns, pivots = args.score_shape
     channels = min(size for size in _FLOYD_HEAD_SIZES if size >= args.q.shape[4])
     return round_up(rows, 16), round_up(columns, 128), round_up(pivots, 128), channels
+
+
+def sparse_head_size(head_size: int, direction: Direction) -> int:
+    return min(size for size in _SPARSE_HEAD_SIZES[direction] if size >= head_size)
+
+
+def key_repeats(block: int) -> int:
+    """How often each key is given, so that `block` keys fill a block of the vendor's."""
+    return KEY_BLOCK // math.gcd(block, KEY_BLOCK)
+
+
+def _tile_tokens(args: SlidingTileArgs) -> int:
+    return math.prod(map(min, args.tile, args.canvas))
+
+
+def sparse_block(args: BlockSparseArgs | SlidingTileArgs) -> int:
+    """How many of our tokens make a block for the block-sparse op."""
+    if isinstance(args, BlockSparseArgs):
+        return min(args.block_size, round_up(max(args.q.shape[2], args.k.shape[2]), KEY_BLOCK))
+    tokens = _tile_tokens(args)
+    if tokens % KEY_BLOCK == 0 and tokens * math.prod(args.tile_counts) == args.video_tokens:
+        return tokens
+    return KEY_BLOCK if tokens >= KEY_BLOCK else KEY_BLOCK // 2
 
 
 def _at_most(what: str, size: int, most: int) -> Iterator[str]:
@@ -72,6 +104,31 @@ def check_tiled(problem: Problem) -> Iterator[str]:
     if problem.op == "block_sparse":
         keys = round_up(keys, min(args.block_size, keys))
     yield from _at_most("tokens", max(args.q.shape[2], keys), LENGTH)
+
+
+def check_sparse(problem: Problem, direction: Direction) -> Iterator[str]:
+    yield from runtime.check_sparse_op(direction)
+    args, block, least = problem.args, sparse_block(problem.args), KEY_BLOCK // 2
+    (batch, heads, queries, _), keys = args.q.shape, args.k.shape[2]
+    # Blocks that `kv_block_sizes` cuts short are gathered.
+    yield from (check_tiled if "kv_block_sizes" in problem.options else _check_scale)(problem)
+    if isinstance(args, SlidingTileArgs):
+        if (tokens := _tile_tokens(args)) < least:
+            yield f"takes tiles of at least {least} tokens, not {tokens}"
+            return
+        queries = math.prod(args.tile_counts) * round_up(tokens, block) + args.text_tokens
+    elif block % least:
+        yield f"takes a `block_size` that is a multiple of {least}, not {args.block_size}"
+        return
+    channels, repeats = sparse_head_size(problem.head_size, direction), key_repeats(block)
+    if (waste := repeats * channels / problem.head_size) > GATHERING_COST:
+        padded = f"blocks of {repeats * block} keys and a head size of {channels}"
+        yield f"padding to {padded} would take {waste:.1f} times the work"
+    operand = max(queries, repeats * keys) * channels
+    mask = -(-queries // block) * -(-keys // block)
+    yield from _at_most(
+        "elements in a tensor", batch * heads * max(operand, mask), _SPARSE_ELEMENTS
+    )
 
 
 def check_split_k(problem: Problem) -> Iterator[str]:

@@ -4,12 +4,13 @@ import importlib
 import importlib.metadata
 import os
 import sys
+from collections.abc import Iterator
 from types import ModuleType
 
 import torch
 from packaging.version import Version
 
-from attn_dispatch.plugin import BackendUnavailable, Device
+from attn_dispatch.plugin import BackendUnavailable, Device, Direction
 
 DRIVER_NODE = "/dev/davinci_manager"
 VENDOR_OPS = (
@@ -19,6 +20,12 @@ VENDOR_OPS = (
     "npu_fusion_attention_grad",
     "npu_fused_infer_attention_score",
 )
+# The backend does without these.
+SPARSE_OPS = {
+    "forward": "npu_block_sparse_attention",
+    "backward": "npu_block_sparse_attention_backward",
+}
+_FIRST_SPARSE_CANN = 9
 
 # By SoC number, because the name "Ascend910B" is a first-generation chip and "Ascend910B1" an A2.
 _FAMILIES = {
@@ -80,6 +87,20 @@ def probe() -> None:
         raise BackendUnavailable(
             f"torch_npu {version} lacks {', '.join(missing)}", "Install a release of torch-npu."
         )
+
+
+def check_sparse_op(direction: Direction) -> Iterator[str]:
+    """Yields what this machine's software lacks for the block-sparse op."""
+    module, name = sys.modules.get("torch_npu"), SPARSE_OPS[direction]
+    if module is None:  # `probe` would have imported it, so the question is about another machine.
+        return
+    if not hasattr(torch.ops.npu, name):
+        yield f"torch_npu {module.__version__} lacks {name}"
+        return
+    cann = module.npu.utils.get_cann_version()
+    major = cann.partition(".")[0]
+    if not major.isdecimal() or int(major) < _FIRST_SPARSE_CANN:
+        yield f"{name} needs CANN {_FIRST_SPARSE_CANN} or later, and torch_npu reports {cann!r}"
 
 
 def find_devices() -> list[Device]:

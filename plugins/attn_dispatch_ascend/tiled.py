@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.plugin import Problem, Result, Upstream, schedules
-from attn_dispatch_ascend import conventions, limits
+from attn_dispatch_ascend import conventions, limits, parts
 from attn_dispatch_ascend.conventions import blanked, signed, vendor_scale
 
 # Bounds a step's mask, and each of its gathered tensors, to this many elements.
@@ -47,27 +47,18 @@ def _all_tiles(args: schedules.TiledArgs) -> Iterator[_Tiles]:
     return (_Tiles(args, step) for step in schedules.steps(args, max_scores))
 
 
-def forward(problem: Problem, args: schedules.TiledArgs, result: Result) -> None:
-    result.out.zero_()
-    result.lse.fill_(-math.inf)
+def outputs(args: schedules.TiledArgs) -> Iterator[parts.Output]:
     for tiles in _all_tiles(args):
         out, max_lanes, sum_lanes, *_ = torch.ops.npu.npu_fusion_attention(
             tiles.q, tiles.k, tiles.v, scale=vendor_scale(args.scale), **tiles.options
         )
         rows = conventions.from_vendor(out, max_lanes, sum_lanes, tiles.empty)
-        tiles.step.write_queries(result.out, rows.out[:, 0])
-        tiles.step.write_queries(result.lse, rows.lse[:, 0])
+        yield parts.Output(tiles.step, rows.out[:, 0], rows.lse[:, 0])
 
 
-def backward(
-    problem: Problem,
-    args: schedules.TiledArgs,
-    result: Result,
-    upstream: Upstream,
-    grads: Mapping[str, Tensor],
-) -> None:
-    grads["q"].zero_()
-    totals = {name: args.k.new_zeros(args.k.shape, dtype=torch.float32) for name in "kv"}
+def gradients(
+    args: schedules.TiledArgs, result: Result, upstream: Upstream
+) -> Iterator[parts.Gradients]:
     for tiles in _all_tiles(args):
         max_lanes, sum_lanes = conventions.statistics(tiles.rows(result.lse[..., None]))
         grad_q, grad_k, grad_v, *_ = torch.ops.npu.npu_fusion_attention_grad(
@@ -81,8 +72,25 @@ def backward(
             scale_value=vendor_scale(args.scale),
             **tiles.options,
         )
-        tiles.step.write_queries(grads["q"], signed(grad_q[:, 0], args.scale))
-        tiles.step.add_keys(totals["k"], grad_k[:, 0])
-        tiles.step.add_keys(totals["v"], grad_v[:, 0])
-    for name, total in totals.items():
-        grads[name].copy_(total)
+        grad_q = signed(grad_q, args.scale)
+        yield parts.Gradients(tiles.step, grad_q[:, 0], grad_k[:, 0], grad_v[:, 0])
+
+
+def forward(problem: Problem, args: schedules.TiledArgs, result: Result) -> None:
+    result.out.zero_()
+    result.lse.fill_(-math.inf)
+    for step, out, lse in outputs(args):
+        step.write_queries(result.out, out)
+        step.write_queries(result.lse, lse)
+
+
+def backward(
+    problem: Problem,
+    args: schedules.TiledArgs,
+    result: Result,
+    upstream: Upstream,
+    grads: Mapping[str, Tensor],
+) -> None:
+    for grad in grads.values():
+        grad.zero_()
+    parts.add_gradients(grads, gradients(args, result, upstream))

@@ -10,7 +10,7 @@ import torch
 from attn_dispatch._contract.device import KNOWN_DEVICES
 from attn_dispatch._select import registry
 from attn_dispatch.testing import pretend_device
-from attn_dispatch_ascend.runtime import VENDOR_OPS
+from attn_dispatch_ascend.runtime import SPARSE_OPS, VENDOR_OPS
 
 
 @pytest.fixture(scope="session")
@@ -24,7 +24,7 @@ def wheel():
 @pytest.fixture(scope="session")
 def vendor_interface(wheel):
     schemas, shapes = wheel.schemas(), wheel.shape_functions()
-    return {op: (schemas[op], shapes[op]) for op in VENDOR_OPS}
+    return {op: (schemas[op], shapes[op]) for op in (*VENDOR_OPS, *SPARSE_OPS.values())}
 
 
 @pytest.fixture
@@ -87,6 +87,7 @@ def torch_npu(fresh_probes):
     module = sys.modules["torch_npu"] = types.ModuleType("torch_npu")
     module.__version__ = f"{torch.__version__.split('+')[0]}.post1"
     module.npu = types.SimpleNamespace(is_available=lambda: False)
+    module.npu.utils = types.SimpleNamespace(get_cann_version=lambda: "9.1.0")
     return module
 
 

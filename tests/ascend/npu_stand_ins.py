@@ -155,6 +155,127 @@ def npu_fusion_attention_grad(
     return *(grad.to(query.dtype) for grad in grads), None, torch.zeros(0)
 
 
+def _sequences(tensor, layout, lengths):
+    """Views `[N,S,any]` of each sequence, with whatever padding the layout gives it."""
+    if layout == "BNSD":
+        assert len(lengths) == len(tensor) and max(lengths) <= tensor.shape[2]
+        return list(tensor)
+    assert layout == "TND" and sum(lengths) == len(tensor), "lengths are not cumulative"
+    return [sequence.transpose(0, 1) for sequence in tensor.split(lengths)]
+
+
+def _sparse_scores(q, k, v, mask, block_shape, layouts, lengths, kv_heads, scale):
+    """Yields each sequence's scores, and which keys each query sees.
+
+    Keys that are not seen are multiplied all the same, so NaN in them spreads.
+    """
+    _check_operands(HALVES, scale, q, k, v)
+    (x, y), (layout, kv_layout), heads = block_shape, layouts, q.shape[1]
+    assert layout == kv_layout and q.ndim == len(layout) and k.shape == v.shape
+    assert k.shape[1] == kv_heads and heads % kv_heads == 0 and k.shape[-1] == q.shape[-1]
+    assert x > 0 and x % 16 == 0 and y > 0 and y % 128 == 0, f"blocks of {block_shape}"
+    assert len(lengths[0]) == len(lengths[1]) and min(*lengths[0], *lengths[1]) > 0
+    queries, keys = (_sequences(t, layout, n) for t, n in zip((q, k), lengths, strict=True))
+    longest = [max(sequence.shape[1] for sequence in each) for each in (queries, keys)]
+    assert mask.shape == (len(queries), heads, -(-longest[0] // x), -(-longest[1] // y))
+    assert mask.is_contiguous() and ((mask == 0) | (mask == 1)).all()
+    assert max(q.numel(), k.numel(), mask.numel()) < 2**31
+    for own_q, own_k, own, sq, skv in zip(queries, keys, mask.bool(), *lengths, strict=True):
+        assert sq == own_q.shape[1], "padded queries are not modelled"
+        rows, columns = -(-sq // x), -(-skv // y)
+        assert not own[:, rows:].any() and not own[..., columns:].any(), "a block past the end"
+        assert own[:, :rows].any(-1).all(), "a row with no block is undefined"
+        key_numbers = torch.arange(own_k.shape[1])
+        seen = own[:, torch.arange(sq) // x][..., key_numbers // y] & (key_numbers < skv)
+        scores = own_q.float() @ own_k.repeat_interleave(heads // kv_heads, 0).float().mT * scale
+        yield scores + torch.where(seen, 0, -math.inf), seen
+
+
+def npu_block_sparse_attention(
+    query,
+    key,
+    value,
+    block_sparse_mask,
+    block_shape,
+    actual_seq_lengths,
+    actual_seq_lengths_kv,
+    q_input_layout="TND",
+    kv_input_layout="TND",
+    num_key_value_heads=1,
+    scale_value=0.0,
+    inner_precise=1,
+    softmax_lse_flag=0,
+):
+    assert query.shape[-1] in (64, 128), f"head size {query.shape[-1]}"
+    assert block_sparse_mask.dtype == torch.int8, f"a mask of {block_sparse_mask.dtype}"
+    assert inner_precise == 0, "a softmax in fp16 may overflow"
+    out, lse = torch.full_like(query, math.nan), torch.full((*query.shape[:-1], 1), math.nan)
+    layouts, lengths = (
+        (q_input_layout, kv_input_layout),
+        (actual_seq_lengths, actual_seq_lengths_kv),
+    )
+    pattern = (block_sparse_mask, block_shape, layouts, lengths, num_key_value_heads, scale_value)
+    for (scores, _), values, own_out, own_lse in zip(
+        _sparse_scores(query, key, value, *pattern),
+        _sequences(value, kv_input_layout, actual_seq_lengths_kv),
+        *(_sequences(t, q_input_layout, actual_seq_lengths) for t in (out, lse)),
+        strict=True,
+    ):
+        weights, peak, total = _softmax(scores, query.dtype)
+        values = values.repeat_interleave(len(scores) // num_key_value_heads, 0)
+        own_out.copy_(weights @ values.float() / total[..., :1])
+        if softmax_lse_flag:
+            own_lse.copy_((peak + total.log())[..., :1])
+    return out, lse
+
+
+def npu_block_sparse_attention_backward(
+    d_out,
+    query,
+    key,
+    value,
+    attention_out,
+    softmax_lse,
+    block_sparse_mask,
+    block_shape,
+    actual_seq_lengths,
+    actual_seq_lengths_kv,
+    q_input_layout,
+    kv_input_layout,
+    num_key_value_heads,
+    scale_value,
+):
+    _check_operands([query.dtype], scale_value, d_out, attention_out)
+    assert d_out.shape == attention_out.shape == query.shape
+    assert softmax_lse.shape == (*query.shape[:-1], 1) and softmax_lse.is_contiguous()
+    assert query.shape[-1] == 128, f"head size {query.shape[-1]}"
+    assert query.shape[1] == num_key_value_heads, "A2 and A3 take no grouped heads"
+    assert block_sparse_mask.dtype in (torch.bool, torch.uint8), "CANN refuses other masks"
+    assert not torch.are_deterministic_algorithms_enabled(), "the backward is not deterministic"
+    grads = [torch.full_like(tensor, math.nan) for tensor in (query, key, value)]
+    layouts, lengths = (
+        (q_input_layout, kv_input_layout),
+        (actual_seq_lengths, actual_seq_lengths_kv),
+    )
+    pattern = (block_sparse_mask, block_shape, layouts, lengths, num_key_value_heads, scale_value)
+    of_queries = (d_out, query, attention_out, softmax_lse, grads[0])
+    for (scores, seen), dy, q, out, lse, grad_q, k, v, grad_k, grad_v in zip(
+        _sparse_scores(query, key, value, *pattern),
+        *(_sequences(t, q_input_layout, actual_seq_lengths) for t in of_queries),
+        *(_sequences(t, kv_input_layout, actual_seq_lengths_kv) for t in (key, value, *grads[1:])),
+        strict=True,
+    ):
+        peak = lse.repeat_interleave(8, -1)
+        weights, grad_scores = _softmax_backward(
+            scores, dy.float() @ v.float().mT, dy, out, peak, torch.ones_like(peak)
+        )
+        grad_q.copy_(grad_scores @ k.float() * scale_value)
+        unwritten = torch.where(seen.any(1), 0, math.nan)[..., None]
+        grad_k.copy_(grad_scores.mT @ q.float() * scale_value + unwritten)
+        grad_v.copy_(weights.mT @ dy.float() + unwritten)
+    return tuple(grads)
+
+
 def _unpaged(pool, table, page_size, lengths, kv_heads, queries):
     """`[B,N,S,D]`, from a pool of `[pages,page_size,N*D]` or `[pages,N,page_size,D]`."""
     if pool.ndim == 3:

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from attn_dispatch.testing import cells, run_cell
+from attn_dispatch_ascend.runtime import SPARSE_OPS
 
 # Any other refusal, such as one for the cost of padding, would leave cases silently unchecked.
 REFUSALS = {
@@ -24,6 +25,13 @@ MUST_RUN = {
     "split_k": "nan_past_lengths left_padding causal paged paged_causal expanded_heads "
     "window window_alone window_one_query window_paged window_prefill sinks sinks_extreme",
 }
+# The suite runs both kernels of these ops where both accept a case.
+MUST_RUN_SPARSE = {
+    ("block_sparse", "forward"): "plain large_logits expanded variable_sizes nothing_chosen",
+    ("block_sparse", "backward"): "head_size_128 short_blocks_128 short_blocks_256 huge_block",
+    ("sliding_tile", "forward"): "plain large_logits expanded text text_first ragged_text_first",
+    ("sliding_tile", "backward"): "head_size_128 ragged_text_last full_windows tile_of_192",
+}
 
 
 @pytest.mark.parametrize(
@@ -33,12 +41,15 @@ MUST_RUN = {
 def test_conformance(npu, op, direction):
     expected_refusal = f"{REFUSALS[op]}|no gradient through the LSE"
     matrix = [c for c in cells(backend="ascend", device="cpu", op=op) if c.direction == direction]
-    ran, wrong = set(), []
+    ran, sparse, wrong = set(), set(), []
     for outcome in map(run_cell, matrix):
         if outcome.status == "interpreted":
             ran.add(outcome.cell.case)
         elif outcome.status != "declined" or not re.search(expected_refusal, outcome.reason):
             wrong.append(f"{outcome.cell}: {outcome.status}: {outcome.reason}")
+        if any(name == SPARSE_OPS[direction] for name, _ in npu):
+            sparse.add(outcome.cell.case)
         npu.clear()
     assert not wrong, "\n".join(wrong)
     assert ran >= {*SHARED.split(), *MUST_RUN[op].split()}
+    assert sparse >= set(MUST_RUN_SPARSE.get((op, direction), "").split())

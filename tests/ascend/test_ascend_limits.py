@@ -1,6 +1,7 @@
 """What the backend declines, and why."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -8,6 +9,9 @@ import torch
 import attn_dispatch as ad
 from attn_dispatch._contract.device import KNOWN_DEVICES
 from attn_dispatch.testing import pretend_device
+from attn_dispatch_ascend import runtime
+
+SPARSE = "ascend (sparse)"
 
 
 def shaped(*shape, dtype=torch.bfloat16):
@@ -26,15 +30,21 @@ def qkv(op, heads=2, kv_heads=1, queries=1, keys=64, d=64, **options):
     return op, {"q": q, "k": cache, "v": cache, **options}
 
 
-def block_sparse(keys=64, d=64, block_size=64):
-    mask = shaped(1, 1, -(-keys // block_size), dtype=torch.bool)
-    return qkv("block_sparse", keys=keys, d=d, block_mask=mask, block_size=block_size)
+def block_sparse(keys=64, d=64, block_size=64, queries=1, **options):
+    mask = shaped(1, -(-queries // block_size), -(-keys // block_size), dtype=torch.bool)
+    options |= {"block_mask": mask, "block_size": block_size}
+    return qkv("block_sparse", queries=queries, keys=keys, d=d, **options)
 
 
-def reasons(call, direction):
+def sliding_tile(canvas=(21, 45, 80), tile=(6, 8, 8), d=128, **options):
+    options |= {"canvas": canvas, "tile": tile, "window": (3, 3, 3), "order": "raster"}
+    return qkv("sliding_tile", queries=math.prod(canvas), keys=math.prod(canvas), d=d, **options)
+
+
+def reasons(call, direction, label="ascend"):
     op, named = call
     verdicts = ad.explain(op, **named, device="910b").verdicts
-    [verdict] = [v for v in verdicts if (v.backend, v.direction) == ("ascend", direction)]
+    [verdict] = [v for v in verdicts if (v.label, v.direction) == (label, direction)]
     return "; ".join(verdict.reasons)
 
 
@@ -81,6 +91,74 @@ def test_accepts_up_to_the_limits(npu, call):
     assert reasons(call, "forward") == ""
 
 
+def chosen(call):
+    op, named = call
+    choice = ad.explain(op, **named, device="910b")
+    return choice.forward.label, choice.backward.label
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        block_sparse(d=128),
+        block_sparse(d=64, block_size=128),
+        block_sparse(keys=4096, d=128, block_size=192),
+        block_sparse(keys=2_000_000, d=128, block_size=128),
+        sliding_tile(),
+        sliding_tile(tile=(4, 4, 4)),
+        sliding_tile(tile=(5, 5, 7), d=80),
+    ],
+)
+def test_the_sparse_kernel_comes_first(npu, call):
+    assert chosen(call) == (SPARSE, SPARSE)
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (block_sparse(d=129), "head sizes 1 to 128, not 129"),
+        (block_sparse(block_size=32), "a `block_size` that is a multiple of 64, not 32"),
+        (block_sparse(d=48), "blocks of 128 keys and a head size of 64 would take 2.7 times"),
+        (sliding_tile(tile=(1, 7, 9)), "tiles of at least 64 tokens, not 63"),
+        (sliding_tile(canvas=(1, 64, 64), tile=(4, 4, 4)), "tiles of at least 64 tokens, not 16"),
+        (sliding_tile(heads=256), "at most 2,147,483,647 elements in a tensor"),
+        (block_sparse(10**6, queries=10**6, heads=9), "at most 2,147,483,647 elements in a tensor"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value[0],
+)
+def test_past_the_sparse_kernels_limits_tiles_are_gathered(npu, call, reason):
+    assert reason in reasons(call, "forward", SPARSE)
+    assert chosen(call) == ("ascend", "ascend")
+
+
+def test_the_sparse_backward_pads_narrow_heads_further(npu):
+    assert "head size of 128 would take 4.0 times" in reasons(block_sparse(), "backward", SPARSE)
+    assert chosen(block_sparse()) == (SPARSE, "ascend")
+
+
+def test_short_blocks_bring_the_limits_of_gathering(npu):
+    sizes = shaped(15_625, dtype=torch.int32)
+    call = block_sparse(keys=2_000_000, block_size=128, kv_block_sizes=sizes)
+    assert "at most 1,000,000 tokens" in reasons(call, "forward", SPARSE)
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_without_a_sparse_op_tiles_are_gathered(npu, monkeypatch, direction):
+    monkeypatch.setitem(runtime.SPARSE_OPS, direction, "npu_absent")
+    assert "lacks npu_absent" in reasons(sliding_tile(), direction, SPARSE)
+    expected = ("ascend", SPARSE) if direction == "forward" else (SPARSE, "ascend")
+    assert chosen(sliding_tile()) == expected
+
+
+@pytest.mark.parametrize("version", ["8.3.RC1", ""])
+def test_with_an_older_or_unknown_cann_tiles_are_gathered(npu, torch_npu, version):
+    torch_npu.npu.utils.get_cann_version = lambda: version
+    assert f"CANN 9 or later, and torch_npu reports {version!r}" in reasons(
+        sliding_tile(), "forward", SPARSE
+    )
+    assert chosen(sliding_tile()) == ("ascend", "ascend")
+
+
 def test_the_tiled_backward_takes_narrower_heads_than_the_forward(npu):
     assert reasons(block_sparse(d=512), "backward") == ""
     assert "head sizes 1 to 512, not 513" in reasons(block_sparse(d=513), "backward")
@@ -91,6 +169,7 @@ def test_only_forwards_are_deterministic(npu, call):
     torch.use_deterministic_algorithms(True)
     try:
         assert reasons(call, "forward") == ""
+        assert chosen(call)[1] == "reference"
         assert "is not deterministic" in reasons(call, "backward")
     finally:
         torch.use_deterministic_algorithms(False)

@@ -154,6 +154,8 @@ def test_the_device_functions_exist_in_the_wheel(wheel, torch_npu):
     assert "from ._backends import *" in package
     defined = re.findall(r"^def (\w+)", package + wheel.read("npu/_backends.py"), re.MULTILINE)
     assert set(vars(torch_npu.npu)) <= set(defined)
+    assert "from .utils import" in package
+    assert 'def get_cann_version(module="CANN")' in wheel.read("npu/utils.py")
 
 
 def test_a_failed_download_says_why_and_leaves_no_wheel(tmp_path, monkeypatch):

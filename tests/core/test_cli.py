@@ -53,7 +53,7 @@ VIDEO = "sliding_tile q=1x24x69120x128 canvas=18x48x80 tile=6x8x8 window=3x3x5 o
         (f"{VIDEO} --device b200 --train", "backward cudnn: chosen"),
         (f"{VIDEO} --device rtx5090", "forward cudnn: chosen"),
         (f"{VIDEO} --device mi300x", "forward triton: chosen"),
-        (f"{VIDEO} --device 910b", "forward ascend: chosen"),
+        (f"{VIDEO} --device 910b", "forward ascend (sparse): chosen"),
         ("floyd q=1x2x4x6x8 --device cpu", "reference: chosen"),
         ("block_sparse block_mask=2x4x8 --device cpu", "reference: chosen"),
         (f"{VIDEO} --device cpu", "forward reference: chosen"),
