@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from attn_dispatch.plugin import Backend, DeviceProbe, Direction, Kernel, Target, hookimpl
-from attn_dispatch_ascend import block_sparse, floyd, limits, runtime, sliding_tile, split_k, tiled
+from attn_dispatch_ascend import block_sparse, floyd, limits, runtime, sliding, split_k, tiled
 
 _HALVES = (torch.float16, torch.bfloat16)
 _TILED_OPTIONS = {
@@ -68,7 +68,7 @@ def _kernels() -> Iterator[Kernel]:
             head_sizes=range(1, 513),
             options=options,
         )
-    for op, module in (("block_sparse", block_sparse), ("sliding_tile", sliding_tile)):
+        module = block_sparse if op == "block_sparse" else sliding
         yield _sparse(op, "forward", module.forward)
         yield _sparse(op, "backward", module.backward)
     yield _kernel(

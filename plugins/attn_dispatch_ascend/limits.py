@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from attn_dispatch.plugin import BlockSparseArgs, Direction, FloydArgs, Problem, SlidingTileArgs
+from attn_dispatch.plugin import BlockSparseArgs, Direction, FloydArgs, Problem, schedules
 from attn_dispatch_ascend import runtime
+from attn_dispatch_ascend.geometry import Canvas
 
 # The vendor writes "2K", "1M" and "2M"; the smaller reading is safe under both.
 FLOYD_BATCH = 2_000
@@ -55,16 +56,15 @@ def key_repeats(block: int) -> int:
     return KEY_BLOCK // math.gcd(block, KEY_BLOCK)
 
 
-def _tile_tokens(args: SlidingTileArgs) -> int:
-    return math.prod(map(min, args.tile, args.canvas))
-
-
-def sparse_block(args: BlockSparseArgs | SlidingTileArgs) -> int:
+def sparse_block(args: schedules.TiledArgs) -> int:
     """How many of our tokens make a block for the block-sparse op."""
     if isinstance(args, BlockSparseArgs):
         return min(args.block_size, round_up(max(args.q.shape[2], args.k.shape[2]), KEY_BLOCK))
-    tokens = _tile_tokens(args)
-    if tokens % KEY_BLOCK == 0 and tokens * math.prod(args.tile_counts) == args.video_tokens:
+    canvas = Canvas.of(args)
+    tokens = canvas.tile_tokens
+    if tokens % KEY_BLOCK == 0 and tokens * math.prod(canvas.tile_counts) == math.prod(
+        canvas.shape
+    ):
         return tokens
     return KEY_BLOCK if tokens >= KEY_BLOCK else KEY_BLOCK // 2
 
@@ -112,11 +112,15 @@ def check_sparse(problem: Problem, direction: Direction) -> Iterator[str]:
     (batch, heads, queries, _), keys = args.q.shape, args.k.shape[2]
     # Blocks that `kv_block_sizes` cuts short are gathered.
     yield from (check_tiled if "kv_block_sizes" in problem.options else _check_scale)(problem)
-    if isinstance(args, SlidingTileArgs):
-        if (tokens := _tile_tokens(args)) < least:
-            yield f"takes tiles of at least {least} tokens, not {tokens}"
+    if problem.op == "sliding_chunk_2d" and args.mode == "exact":
+        yield 'has no mask within a block, which `mode="exact"` needs'
+        return
+    if problem.op != "block_sparse":
+        canvas = Canvas.of(args)
+        if (tokens := canvas.tile_tokens) < least:
+            yield f"takes tiles or chunks of at least {least} tokens, not {tokens}"
             return
-        queries = math.prod(args.tile_counts) * round_up(tokens, block) + args.text_tokens
+        queries = math.prod(canvas.tile_counts) * round_up(tokens, block) + canvas.text_tokens
     elif block % least:
         yield f"takes a `block_size` that is a multiple of {least}, not {args.block_size}"
         return

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from attn_dispatch.bench.workloads import WORKLOADS
 from attn_dispatch.ops.sliding_tile import normalize
 from attn_dispatch.plugin import Result, Upstream, schedules
-from attn_dispatch_ascend import sliding_tile, tiled
+from attn_dispatch_ascend import sliding, tiled
 from attn_dispatch_ascend.runtime import SPARSE_OPS, VENDOR_OPS
 
 _SCATTERS = {"index_put_": 2, "index_add_": 3, "index_copy_": 3}
@@ -91,7 +91,7 @@ def main():
     print("| Workload | Kernel | Forward calls | GB | Backward calls | GB |\n" + "|---" * 6 + "|")
     with vendor_shapes():
         for name in names:
-            for label, kernels in (("gathering", tiled), ("sparse", sliding_tile)):
+            for label, kernels in (("gathering", tiled), ("sparse", sliding)):
                 both = count(kernels, meta_call(shapes[name]))
                 cells = " | ".join(f"{t.calls:,} | {t.written / 1e9:.1f}" for t in both)
                 print(f"| {name} | {label} | {cells} |", flush=True)

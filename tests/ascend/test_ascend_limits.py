@@ -41,6 +41,11 @@ def sliding_tile(canvas=(21, 45, 80), tile=(6, 8, 8), d=128, **options):
     return qkv("sliding_tile", queries=math.prod(canvas), keys=math.prod(canvas), d=d, **options)
 
 
+def chunks(window, **options):
+    options |= {"grid": (64, 64), "window": window}
+    return qkv("sliding_chunk_2d", queries=4096, keys=4096, d=128, **options)
+
+
 def reasons(call, direction, label="ascend"):
     op, named = call
     verdicts = ad.explain(op, **named, device="910b").verdicts
@@ -107,6 +112,7 @@ def chosen(call):
         sliding_tile(),
         sliding_tile(tile=(4, 4, 4)),
         sliding_tile(tile=(5, 5, 7), d=80),
+        chunks(8),
     ],
 )
 def test_the_sparse_kernel_comes_first(npu, call):
@@ -119,8 +125,13 @@ def test_the_sparse_kernel_comes_first(npu, call):
         (block_sparse(d=129), "head sizes 1 to 128, not 129"),
         (block_sparse(block_size=32), "a `block_size` that is a multiple of 64, not 32"),
         (block_sparse(d=48), "blocks of 128 keys and a head size of 64 would take 2.7 times"),
-        (sliding_tile(tile=(1, 7, 9)), "tiles of at least 64 tokens, not 63"),
-        (sliding_tile(canvas=(1, 64, 64), tile=(4, 4, 4)), "tiles of at least 64 tokens, not 16"),
+        (sliding_tile(tile=(1, 7, 9)), "tiles or chunks of at least 64 tokens, not 63"),
+        (
+            sliding_tile(canvas=(1, 64, 64), tile=(4, 4, 4)),
+            "tiles or chunks of at least 64 tokens, not 16",
+        ),
+        (chunks(7), "tiles or chunks of at least 64 tokens, not 49"),
+        (chunks(16, mode="exact"), 'no mask within a block, which `mode="exact"` needs'),
         (sliding_tile(heads=256), "at most 2,147,483,647 elements in a tensor"),
         (block_sparse(10**6, queries=10**6, heads=9), "at most 2,147,483,647 elements in a tensor"),
     ],

@@ -7,8 +7,9 @@ from npu_checks import assert_conforms
 import attn_dispatch as ad
 from attn_dispatch.testing import Maker
 from attn_dispatch.testing.cases.block_sparse import with_valid_sizes
+from attn_dispatch.testing.cases.sliding_chunk_2d import image
 from attn_dispatch.testing.cases.sliding_tile import video
-from attn_dispatch_ascend import video_blocks
+from attn_dispatch_ascend import tile_layout
 from attn_dispatch_ascend.runtime import SPARSE_OPS
 
 
@@ -44,6 +45,11 @@ CALLS = {
         "sliding_tile",
         lambda m: video(m, (2, 8, 24), (2, 8, 8), (1, 1, 1), "tile", text=9, text_len=4),
     ),
+    "ragged_chunks": (
+        "sliding_chunk_2d",
+        lambda m: image(m, (14, 39), 12, num_global=3, head_size=64),
+    ),
+    "cyclic_chunks": ("sliding_chunk_2d", lambda m: image(m, (24, 32), 8, "cyclic", head_size=128)),
     "short_blocks_64": ("block_sparse", lambda m: short_blocks(m, 64) | {"scale": -0.1}),
     "short_blocks_128": ("block_sparse", lambda m: short_blocks(m, 128, std=16.0)),
 }
@@ -98,10 +104,10 @@ def test_no_call_gathers_more_keys_than_there_are(npu):
 
 
 def test_a_layout_made_in_another_mode_serves_training(npu):
-    video_blocks.layout.cache_clear()
-    video_blocks.window.cache_clear()
+    tile_layout.layout.cache_clear()
+    tile_layout.visits.cache_clear()
     call = ragged(Maker(torch.bfloat16, "cpu"))
     with torch.inference_mode(), torch.device("meta"):
         ad.sliding_tile(**call)
     assert_conforms("sliding_tile", ragged)
-    assert video_blocks.window.cache_info().misses == 1
+    assert tile_layout.visits.cache_info().misses == 1

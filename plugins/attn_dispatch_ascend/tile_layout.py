@@ -1,4 +1,4 @@
-"""Cuts a video's tiles into whole blocks and leftover keys. All tensors here are on the host."""
+"""Cuts a canvas's tiles into whole blocks and leftover keys. All tensors here are on the host."""
 
 import functools
 import math
@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from attn_dispatch.plugin import SlidingTileArgs, schedules
-from attn_dispatch_ascend import limits
+from attn_dispatch_ascend.geometry import Canvas, Window, numbers
 
 
 class Leftovers(NamedTuple):
@@ -21,53 +21,24 @@ class Leftovers(NamedTuple):
     key_counts: list[int]
 
 
-class Window(NamedTuple):
+class Visits(NamedTuple):
+    """What one window makes of a `Layout`."""
+
     chosen: Tensor
     """Boolean, `[query blocks, key blocks]`."""
     full: bool
-    """Whether every query sees a whole block of video."""
+    """Whether every query sees a whole block that is not text."""
     leftovers: list[Leftovers]
     """None of them gathers more keys than the call has."""
 
 
-def _numbers(count: int) -> Tensor:
-    return torch.arange(count, device="cpu")
-
-
 def _unless_in_order(tokens: Tensor, length: int) -> Tensor | None:
-    return None if torch.equal(tokens, _numbers(length)) else tokens
+    return None if torch.equal(tokens, numbers(length)) else tokens
 
 
 def _joined(problems: Sequence[tuple[Tensor, Tensor]]) -> Leftovers:
     queries, keys = zip(*problems, strict=True)
     return Leftovers(torch.cat(queries), torch.cat(keys), [*map(len, queries)], [*map(len, keys)])
-
-
-class Video(NamedTuple):
-    canvas: tuple[int, ...]
-    tile: tuple[int, ...]
-    tile_counts: tuple[int, ...]
-    order: str
-    video_start: int
-    text_start: int
-    text_tokens: int
-    block: int
-
-    @classmethod
-    def of(cls, args: SlidingTileArgs) -> "Video":
-        places = (args.video_start, args.text_start, args.text_tokens)
-        block = limits.sparse_block(args)
-        return cls(args.canvas, args.tile, args.tile_counts, args.order, *places, block)
-
-    def tile_numbers(self) -> Tensor:
-        """For each token of the video."""
-        tokens = _numbers(math.prod(self.canvas))
-        if self.order == "tile":
-            return tokens // math.prod(self.tile)
-        places, numbers = torch.unravel_index(tokens, self.canvas), torch.zeros_like(tokens)
-        for place, step, count in zip(places, self.tile, self.tile_counts, strict=True):
-            numbers = numbers * count + place // step
-        return numbers
 
 
 class Layout:
@@ -77,16 +48,17 @@ class Layout:
     so those past its last whole block are left over.
     """
 
-    def __init__(self, video: Video) -> None:
-        block, self._tile_counts = video.block, video.tile_counts
-        tiles, tokens = video.tile_numbers().sort(stable=True)
-        text_tile = math.prod(video.tile_counts)
-        tiles = torch.cat([tiles, tiles.new_full([video.text_tokens], text_tile)])
-        text = _numbers(video.text_tokens) + video.text_start
-        tokens = torch.cat([tokens + video.video_start, text])
+    def __init__(self, canvas: Canvas, block: int) -> None:
+        self._tile_counts, text_tile = canvas.tile_counts, math.prod(canvas.tile_counts)
+        tiles, tokens = canvas.tile_numbers().sort(stable=True)
+        text = numbers(canvas.text_tokens)
+        tiles = pad(tiles, (0, len(text)), value=text_tile)
+        tokens = torch.cat(
+            [tokens + len(text), text] if canvas.text_first else [tokens, text + len(tokens)]
+        )
         self._tokens, self._tiles, length = tokens, tiles, len(tokens)
         sizes = tiles.bincount(minlength=text_tile + 1)
-        rank = _numbers(length) - (sizes.cumsum(0) - sizes)[tiles]
+        rank = numbers(length) - (sizes.cumsum(0) - sizes)[tiles]
 
         blocks = -(-sizes // block)
         slots = (blocks.cumsum(0) - blocks)[tiles] * block + rank
@@ -100,23 +72,18 @@ class Layout:
         self.keys = _unless_in_order(tokens[is_whole], length)
         self.copies = (slots.bincount() == 0).nonzero()[:, 0]
         """The slots that only fill a block."""
-        self.video_keys = int(is_whole.sum()) - video.text_tokens
+        self.keys_before_text = int(is_whole.sum()) - len(text)
 
         self._row_tiles, self._column_tiles = tiles[rank % block == 0], tiles[is_whole][::block]
         self._leftover_keys, self._leftover_tiles = tokens[~is_whole], tiles[~is_whole]
 
-    def window(self, window: Sequence[int]) -> Window:
-        tiles = _numbers(math.prod(self._tile_counts))
-        sees, first_tile = tiles.new_ones((len(tiles) + 1,) * 2, dtype=torch.bool), 0 * tiles
-        positions = torch.unravel_index(tiles, self._tile_counts)
-        for position, size, count in zip(positions, window, self._tile_counts, strict=True):
-            first = schedules.window_start(position, size, count)
-            sees[:-1, :-1] &= (first[:, None] <= position) & (position < first[:, None] + size)
-            first_tile = first_tile * count + first
+    def visits(self, window: Window) -> Visits:
+        sees, place = window.sight(self._tile_counts)
+        text_tile = len(sees)
+        sees, place = pad(sees, (0, 1, 0, 1), value=True), pad(place, (0, 1), value=text_tile)
         chosen = sees[self._row_tiles][:, self._column_tiles]
-        full = bool(chosen[:, self._column_tiles < len(tiles)].any(1).all())
-        place = torch.cat([first_tile, tiles.new_full([1], len(tiles))])
-        return Window(chosen, full, list(self._leftovers(sees, place)))
+        full = bool(chosen[:, self._column_tiles < text_tile].any(1).all())
+        return Visits(chosen, full, list(self._leftovers(sees, place)))
 
     def _leftovers(self, sees: Tensor, place: Tensor) -> Iterator[Leftovers]:
         """Tiles whose windows have one `place` share one copy of its leftover keys."""
@@ -140,5 +107,5 @@ layout = functools.lru_cache(maxsize=8)(Layout)
 
 
 @functools.lru_cache(maxsize=64)
-def window(video: Video, size: tuple[int, ...]) -> Window:
-    return layout(video).window(size)
+def visits(canvas: Canvas, block: int, window: Window) -> Visits:
+    return layout(canvas, block).visits(window)

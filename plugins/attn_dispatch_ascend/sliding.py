@@ -1,4 +1,4 @@
-"""sliding_tile on the vendor's block-sparse op.
+"""sliding_tile and sliding_chunk_2d on the vendor's block-sparse op.
 
 One call serves the text and the whole blocks of every tile. The keys that tiles have left over
 are gathered once for each place of the window, and go through the same op as dense sequences.
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.plugin import Problem, Result, SlidingTileArgs, Upstream, schedules
-from attn_dispatch_ascend import limits, parts, sparse_op, video_blocks, whole_blocks
+from attn_dispatch_ascend import geometry, limits, parts, sparse_op, tile_layout, whole_blocks
+from attn_dispatch_ascend.geometry import Canvas, SlidingArgs
 from attn_dispatch_ascend.sparse_op import Operands, Rows
 from attn_dispatch_ascend.whole_blocks import Blocks
 
@@ -30,7 +31,7 @@ class _Sequences:
     """One `Leftovers`, for the heads that have its window, in the layout TND."""
 
     def __init__(
-        self, args: SlidingTileArgs, heads: list[int], leftovers: video_blocks.Leftovers
+        self, args: SlidingArgs, heads: list[int], leftovers: tile_layout.Leftovers
     ) -> None:
         self.batch, device, block = args.q.shape[0], args.q.device, limits.KEY_BLOCK
         entry = torch.arange(self.batch, device=device)[:, None, None]
@@ -66,10 +67,11 @@ class _Sequences:
 
 
 class _Call:
-    def __init__(self, args: SlidingTileArgs) -> None:
-        self.args, self.video = args, video_blocks.Video.of(args)
-        self.layout = layout = video_blocks.layout(self.video)
-        self.windows = {w: video_blocks.window(self.video, w) for w in dict.fromkeys(args.window)}
+    def __init__(self, args: SlidingArgs) -> None:
+        self.args, self.block, canvas = args, limits.sparse_block(args), Canvas.of(args)
+        self.layout = layout = tile_layout.layout(canvas, self.block)
+        self.windows = geometry.windows(args)
+        self.visits = {w: tile_layout.visits(canvas, self.block, w) for w in self.windows}
         self.queries, self.slots, self.keys = (
             None if tokens is None else tokens.to(args.q.device)
             for tokens in (layout.queries, layout.slots, layout.keys)
@@ -80,21 +82,21 @@ class _Call:
         return Operands(_taken(self.args.q, self.queries), k, v, self.args.scale)
 
     def blocks(self) -> Blocks:
-        args, device, size = self.args, self.args.q.device, self.video.block
-        masks = {w: window.chosen.to(device) for w, window in self.windows.items()}
-        chosen = torch.stack([masks[w] for w in (args.window if len(masks) > 1 else masks)])[None]
-        full = all(window.full for window in self.windows.values())
-        if args.text_len is None:
-            return Blocks(chosen, size, full)
-        ends = args.text_len.clamp(0, args.text_tokens)[:, None] + self.layout.video_keys
-        padding = torch.arange(self.layout.video_keys + args.text_tokens, device=device) >= ends
-        chosen = chosen & ~padding[:, None, None, ::size]
-        return Blocks(chosen, size, full, padding, ends[:, 0].expand(len(args.q)).tolist())
+        args, device, text_start = self.args, self.args.q.device, self.layout.keys_before_text
+        masks = {window: visits.chosen.to(device) for window, visits in self.visits.items()}
+        chosen = torch.stack([masks[w] for w in (self.windows if len(masks) > 1 else masks)])[None]
+        full = all(visits.full for visits in self.visits.values())
+        if not isinstance(args, SlidingTileArgs) or args.text_len is None:
+            return Blocks(chosen, self.block, full)
+        ends = args.text_len.clamp(0, args.text_tokens)[:, None] + text_start
+        padding = torch.arange(text_start + args.text_tokens, device=device) >= ends
+        chosen = chosen & ~padding[:, None, None, :: self.block]
+        return Blocks(chosen, self.block, full, padding, ends[:, 0].expand(len(args.q)).tolist())
 
     def leftovers(self) -> Iterator[_Sequences]:
-        for size, window in self.windows.items():
-            heads = [head for head, own in enumerate(self.args.window) if own == size]
-            for leftovers in window.leftovers:
+        for window, visits in self.visits.items():
+            heads = [head for head, own in enumerate(self.windows) if own == window]
+            for leftovers in visits.leftovers:
                 yield _Sequences(self.args, heads, leftovers)
 
 
@@ -117,7 +119,7 @@ def _whole_backward(call: _Call, rows: Rows, grads: Mapping[str, Tensor]) -> Non
             grads[name].zero_().index_copy_(2, call.keys, grad)
 
 
-def forward(problem: Problem, args: SlidingTileArgs, result: Result) -> None:
+def forward(problem: Problem, args: SlidingArgs, result: Result) -> None:
     call = _Call(args)
     _whole_forward(call, result)
     parts.merge_outputs(result, map(_Sequences.output, call.leftovers()))
@@ -125,7 +127,7 @@ def forward(problem: Problem, args: SlidingTileArgs, result: Result) -> None:
 
 def backward(
     problem: Problem,
-    args: SlidingTileArgs,
+    args: SlidingArgs,
     result: Result,
     upstream: Upstream,
     grads: Mapping[str, Tensor],
