@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -7,6 +8,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ.pop("ATTN_DISPATCH_TUNING", None)  # The tests expect the default choices.
+os.environ.setdefault("SYMPY_CACHE_SIZE", "100000")  # Tracing dynamic shapes overflows the default.
 
 
 def pytest_collection_modifyitems(items):
@@ -14,6 +16,16 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def pytest_collection_finish():
+    # A full collection would otherwise walk torch, transformers and diffusers every few seconds.
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or else Triton's bindings report leaks at exit
 
 
 @pytest.fixture

@@ -22,6 +22,8 @@ PRIVATE_NAMES = (
     "_LangPatchScope",
     "_get_np_dtype",
     "_patch_lang",
+    "interpreter_builder.create_masked_load",
+    "interpreter_builder.create_masked_store",
     "interpreter_builder.options.sanitize_overflow",
     "interpreter_semantic",
     "tl.core.is_builtin",
@@ -148,6 +150,18 @@ def _cached_by_name(function):
     return cached
 
 
+def _with_boolean_mask(access, place):
+    """A scalar's comparison is broadcast as integers, which Triton 3.9 then refuses as a mask."""
+
+    def mended(*args, **kwargs):
+        if args[place].data.dtype != bool:
+            mask = interpreter.TensorHandle(args[place].data.astype(bool), tl.int1)
+            args = (*args[:place], mask, *args[place + 1 :])
+        return access(*args, **kwargs)
+
+    return mended
+
+
 def _patch_language_once():
     """Triton patches it at every launch, and again at every call of a device function."""
     for owner in (tl, tl.core, tl.math, tl.tensor):
@@ -171,4 +185,6 @@ def install():
     # The interpreter works these checks out and then ignores them.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     interpreter._get_np_dtype = _cached_by_name(interpreter._get_np_dtype)
+    builder.create_masked_load = _with_boolean_mask(builder.create_masked_load, 1)
+    builder.create_masked_store = _with_boolean_mask(builder.create_masked_store, 2)
     _patch_language_once()
