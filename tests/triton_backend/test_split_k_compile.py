@@ -3,6 +3,7 @@
 import aot
 import pytest
 import torch
+from descriptors import mixed_swizzles
 
 from attn_dispatch.ops.split_k import normalize
 from attn_dispatch_triton.split_k.schedule import MOST_WAVES, choose_schedule
@@ -77,6 +78,14 @@ def test_kernels_fit_the_card(name, architecture):
 def test_prefills_fit_the_card(name, architecture):
     tensors, options = PREFILLS[name]
     aot.assert_fit(architecture, aot.compile_call(architecture, "split_k", *tensors, **options))
+
+
+@pytest.mark.parametrize(("size", "value_size"), [(64, 32), (160, 128)])
+def test_fp8_tiles_of_many_rows_have_one_swizzle(size, value_size):
+    tensors = qkv(queries=16, size=size, value_size=value_size, dtype=torch.float16, stored=FP8)
+    [attend] = aot.compile_call("sm_90", "split_k", *tensors, num_splits=1)
+    assert "wgmma" in attend.assembly
+    assert mixed_swizzles(attend.assembly) == []
 
 
 def test_fp8_values_are_not_read_from_shared_memory_byte_by_byte():

@@ -19,6 +19,9 @@ SMALLEST_DOT = 16
 # So few rows are the second operand of the products, which halves the arithmetic on padding.
 FEWEST_ROWS = 8
 WARP_GROUP_ROWS = 64
+# Converted fp8 tiles take turns at one place in shared memory. If one is narrower than this, their
+# swizzles differ, and ptxas 12.8 computes the wgmma descriptors wrongly.
+FULL_SWIZZLE_CHANNELS = 64
 KEY_TILE_BYTES = 16 << 10
 MOST_TILE_KEYS = 128
 # The most fp32 elements of a program's output and of its scores, which live in registers.
@@ -122,8 +125,11 @@ def _has_many_short_lanes(args: SplitKArgs, multiprocessors: int) -> bool:
 
 def _ideal_tiling(args: SplitKArgs, device: Device) -> Tiling:
     (channels, more), value_channels = key_channels(args.q.shape[3]), power_of_two(args.v.shape[3])
+    rows = _rows(args, device, max(channels, value_channels))
+    if args.k.itemsize == 1 and rows >= WARP_GROUP_ROWS and nvidia_generation(device) == 90:
+        widths = (n and max(n, FULL_SWIZZLE_CHANNELS) for n in (channels, more, value_channels))
+        channels, more, value_channels = widths
     widest = max(channels, value_channels)
-    rows = _rows(args, device, widest)
     multiprocessors = device.multiprocessors or ASSUMED_MULTIPROCESSORS
     # Whether fp8 tiles go from the conversion straight to the tensor cores.
     in_registers = args.k.itemsize == 1 and device.vendor == "nvidia" and rows < WARP_GROUP_ROWS
