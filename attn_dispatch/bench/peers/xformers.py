@@ -2,15 +2,31 @@
 
 from __future__ import annotations
 
+import importlib.util
+import sys
+from typing import Any
+
 from torch import Tensor
 
 from attn_dispatch.bench.peers.base import DeclinedError, Peer, Runner, require_plain_decoding
 from attn_dispatch.plugin import SplitKArgs
 
 
-def _prepare(args: SplitKArgs) -> Runner:
-    from xformers.ops import fmha
+def _import_fmha() -> Any:
+    """It takes any `flash_attn` for version 2, and fails to import beside version 4 alone."""
+    found = importlib.util.find_spec("flash_attn")
+    if found is None or importlib.util.find_spec("flash_attn.flash_attn_interface"):
+        return importlib.import_module("xformers.ops.fmha")
+    package = sys.modules["flash_attn"]
+    sys.modules["flash_attn"] = None  # type: ignore[assignment]
+    try:
+        return importlib.import_module("xformers.ops.fmha")
+    finally:
+        sys.modules["flash_attn"] = package
 
+
+def _prepare(args: SplitKArgs) -> Runner:
+    fmha = _import_fmha()
     # Set by its compiled library, which loads under one torch version and is not needed here.
     fmha.common._built_with_cuda = True
     require_plain_decoding(args)
