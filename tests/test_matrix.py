@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from attn_dispatch.testing import cells, run_cell
+from attn_dispatch.testing import Cell, cells, run_cell
 
 # The interpreter is slow, and sees little difference between dtypes.
 _QUICK = set(cells(backend="triton", quick=True))
@@ -14,6 +14,11 @@ MATRIX = [
     if (cell.backend, cell.device) != ("triton", "cpu") or cell.dtype == "float16" or cell in _QUICK
 ]
 RANDOM = cells(backend="reference", random=30) + cells(backend="triton,sm90", random=3)
+# Random cases that once failed here.
+RANDOM += [
+    Cell("floyd", "random_557", "reference", "cpu", "float32", direction)
+    for direction in ("forward", "backward")
+]
 
 # A cell's name, and the reason that it may be declined for. Any other refusal fails, since it would
 # leave a kernel unchecked.

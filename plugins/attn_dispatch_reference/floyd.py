@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.plugin import FloydArgs, Problem, Result, Upstream, dropout
-from attn_dispatch_reference.precision import working_dtype
+from attn_dispatch_reference.precision import split_scale, working_dtype
 from attn_dispatch_reference.softmax import (
     RowGradients,
     broadcast_part,
@@ -65,7 +65,8 @@ class _Block:
     def __init__(self, args: FloydArgs, block: _Slices, dtype: torch.dtype) -> None:
         self.args, self.block = args, block
         self.padding = self._padding()
-        self.q = self.cleared(args.q[block[:4]], "ik").to(dtype) * args.scale
+        q_scale, self.later_scale = split_scale(args)
+        self.q = self.cleared(args.q[block[:4]], "ik").to(dtype) * q_scale
         self.k_ij, self.v_ij = (self.cleared(self.ij(t), "ij").to(dtype) for t in args[1:3])
         self.k_jk, self.v_jk = (self.cleared(self.jk(t), "kj").to(dtype) for t in args[3:5])
 
@@ -101,7 +102,7 @@ class _Block:
         args = self.args
         scores = _both_terms(self.q, self.k_ij.mT, self.k_jk.mT)
         if args.softcap is not None:
-            self.tanh = scores.div_(args.softcap).tanh_()
+            self.tanh = scores.mul_(self.later_scale / args.softcap).tanh_()
             scores = self.tanh * args.softcap
         if args.bias is not None:
             scores += broadcast_part(args.bias, self.block).to(scores.dtype)
@@ -187,7 +188,8 @@ def backward(
         if args.softcap is not None:
             grad_scores *= part.tanh.square_().neg_().add_(1)
         torch.mul(_both_terms(grad_scores, part.k_ij, part.k_jk), args.scale, out=grads["q"][pairs])
-        for kind, per_pivot, per_pair in (("k", grad_scores, part.q), ("v", kept, grad_out)):
+        q = part.q if args.softcap is None else part.q * part.later_scale
+        for kind, per_pivot, per_pair in (("k", grad_scores, q), ("v", kept, grad_out)):
             _add(part.ij(totals[f"{kind}_ij"]), per_pivot.mT @ per_pair, first_columns)
             by_column = per_pivot.transpose(2, 3).mT @ per_pair.transpose(2, 3)
             _add(part.jk(totals[f"{kind}_jk"]), by_column, first_rows)

@@ -1,5 +1,6 @@
 """The dtype that the kernels compute in, and the options that are too extreme for any."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,6 +26,17 @@ def _factors(args: Any) -> dict[str, float]:
 def working_dtype(args: Any) -> torch.dtype:
     wide = max(_factors(args).values()) > FP32_FACTOR
     return torch.float64 if wide else accumulation_dtype(args.q.dtype)
+
+
+def split_scale(args: Any) -> tuple[float, float]:
+    """The factors of the queries and of their products.
+
+    Under a cap the scores near 0 decide, and their terms may be huge, so queries are not rounded.
+    """
+    if args.softcap is None:
+        return args.scale, 1.0
+    fraction, exponent = math.frexp(args.scale)
+    return 2.0**exponent, fraction
 
 
 def objections(problem: Problem) -> Iterator[str]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.plugin import Problem, Result, SplitKArgs, Upstream
-from attn_dispatch_reference.precision import working_dtype
+from attn_dispatch_reference.precision import split_scale, working_dtype
 from attn_dispatch_reference.softmax import RowGradients, peak_and_total_, term_sizes, weights_
 from attn_dispatch_reference.split_k_chunks import Block, Chunk, blocks
 
@@ -31,7 +31,7 @@ def _joined(first: _Part, second: _Part) -> _Part:
 def forward(problem: Problem, args: SplitKArgs, result: Result) -> None:
     args, dtype = args.without_repeated_heads(), working_dtype(args)
     for block, step in blocks(args):
-        q = block.grouped(args.q).to(dtype) * args.scale
+        q = block.grouped(args.q).to(dtype) * split_scale(args)[0]
         parts = (_attended(chunk, q) for chunk in block.chunks(step))
         peak, total, out = functools.reduce(_joined, parts)
         if (sinks := block.sinks(dtype)) is not None:
@@ -67,7 +67,7 @@ def backward(
     upstream: Upstream,
     grads: Mapping[str, Tensor],
 ) -> None:
-    dtype = working_dtype(args)
+    dtype, (q_scale, later_scale) = working_dtype(args), split_scale(args)
     totals = {
         name: grad.zero_() if grad.dtype == dtype else grad.new_zeros(grad.shape, dtype=dtype)
         for name, grad in grads.items()
@@ -75,7 +75,7 @@ def backward(
     }
     for block, step in blocks(args):
         q, grad_out = (block.grouped(t).to(dtype) for t in (args.q, upstream.out))
-        q = q * args.scale
+        q = q * q_scale
         grad_lse = None if upstream.lse is None else block.grouped(upstream.lse)
         peak, total, weighted, sizes = _row_sums(block, step, q, grad_out)
         forward = block.grouped(result.out), block.grouped(result.lse)
@@ -97,7 +97,7 @@ def backward(
                 grad_scores *= chunk.tanh.square_().neg_().add_(1)
             grad_q += grad_scores @ k
             if "k" in totals:  # An fp8 cache has no gradient.
-                chunk.add(totals["k"], grad_scores.mT @ q)
+                chunk.add(totals["k"], grad_scores.mT @ (q * later_scale))
                 chunk.add(totals["v"], weights.mT @ softmax.grad_out)
         grads["q"][block.index] = block.by_head(grad_q.mul_(args.scale))
     for name, total in totals.items():

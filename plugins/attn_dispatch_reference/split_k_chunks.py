@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.plugin import SplitKArgs
+from attn_dispatch_reference.precision import split_scale
 from attn_dispatch_reference.softmax import broadcast_part, max_scores
 
 # Rows of a batch go in groups, so that a chunk keeps about this many keys. On a CPU smaller groups
@@ -119,7 +120,7 @@ class Chunk:
     def scores(self, q: Tensor, k: Tensor) -> Tensor:
         args, scores = self.args, q @ k.mT
         if args.softcap is not None:
-            self.tanh = scores.div_(args.softcap).tanh_()
+            self.tanh = scores.mul_(split_scale(args)[1] / args.softcap).tanh_()
             scores = self.tanh * args.softcap
         if args.bias is None and self.block.last_keys is None:  # All queries hide the same keys.
             return scores.masked_fill_(self.hidden, -math.inf)
