@@ -183,6 +183,8 @@ class SlidingTile(Shape):
     allow_8bit: bool = False
 
     def upstream(self, device: str, like: Tensor) -> Tensor:
+        if like.is_contiguous():  # As a peer's own padded copies are.
+            return super().upstream(device, like)
         return self._tensor(Draw(device, like.dtype, seed=1))
 
     def _tensor(self, draw: Draw) -> Tensor:

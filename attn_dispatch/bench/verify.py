@@ -15,7 +15,7 @@ from torch import Tensor
 
 from attn_dispatch._contract.approximation import Quantization
 from attn_dispatch._contract.tensors import is_quantized
-from attn_dispatch.bench.peers.base import Runner
+from attn_dispatch.bench.peers.base import Runner, reordered
 from attn_dispatch.bench.shapes import Inputs, Shape
 from attn_dispatch.ops import floyd
 from attn_dispatch.testing._accuracy import Expected, assert_accurate
@@ -131,8 +131,8 @@ def check(shape: Shape, inputs: Inputs, runner: Runner, *, gradients: bool) -> f
         grads = torch.autograd.grad(got, runner.leaves or list(leaves.values()), upstream)
         wanted = torch.autograd.grad(expected, list(leaves.values()), upstream.double())
         for name, grad, want in zip(leaves, grads, wanted, strict=True):
-            reordered = want if runner.order is None else want[:, :, runner.order]
-            errors[f"d{name}"] = _relative_error(grad, reordered)
+            moved = want if runner.order is None else reordered(want, runner.order)
+            errors[f"d{name}"] = _relative_error(grad, moved)
 
     # Each contender draws its own dropout pattern, which shows as noise of a known size.
     dropout = inputs.get("dropout_p", 0.0)

@@ -5,10 +5,13 @@ import json
 import pytest
 import torch
 
+import attn_dispatch as ad
 from attn_dispatch.bench import plan, results
+from attn_dispatch.bench.measure import measure
 from attn_dispatch.bench.peers import PEERS, blocks, cudnn
-from attn_dispatch.bench.peers.base import DeclinedError
+from attn_dispatch.bench.peers.base import DeclinedError, Peer
 from attn_dispatch.bench.shapes import BlockSparse, SlidingChunk, SlidingTile
+from attn_dispatch.bench.workloads import Workload
 from attn_dispatch.testing import dense
 
 TILES = {"heads": 2, "head_size": 8, "canvas": (4, 8, 24), "windows": ((1, 1, 1), (3, 1, 3))}
@@ -21,6 +24,9 @@ TILES = {"heads": 2, "head_size": 8, "canvas": (4, 8, 24), "windows": ((1, 1, 1)
         (SlidingTile(**TILES, tile=(2, 8, 8), text=128), 128),
         (SlidingTile(**TILES, tile=(2, 8, 8), text=64, text_first=True), 64),
         (SlidingTile(**TILES, tile=(1, 8, 8)), 64),
+        (SlidingTile(**TILES, tile=(2, 8, 8), order="raster"), 128),
+        (SlidingTile(**TILES, tile=(3, 6, 10), order="raster", text=77), 64),
+        (SlidingTile(**TILES, tile=(4, 8, 7), order="raster", text=99, text_first=True), 128),
         (SlidingChunk(head_size=8, grid=(24, 32), window=8), 64),
     ],
 )
@@ -32,9 +38,21 @@ def test_the_blocks_express_the_op(shape, size):
     qkv = (t.double() for t in given.qkv)
     got, _ = dense("block_sparse", *qkv, given.chosen, block_size=size, **sizes)
     expected, _ = dense(shape.spec.name, **inputs | {name: inputs[name].double() for name in "qkv"})
-    torch.testing.assert_close(
-        got, expected if given.order is None else expected[:, :, given.order]
-    )
+    if given.order is not None:
+        got = got[:, :, given.order.argsort()[: expected.shape[2]]]
+    torch.testing.assert_close(got, expected)
+
+
+def test_a_peer_trains_on_padded_tiles(monkeypatch):
+    def prepare(args):
+        given = blocks.as_blocks(args)
+        options = {"block_size": given.size, "kv_block_sizes": given.valid_keys}
+        return given.runner(lambda: ad.block_sparse(*given.qkv, given.chosen, **options))
+
+    monkeypatch.setitem(PEERS, ("sliding_tile", "lists"), Peer("lists", "sliding_tile", prepare))
+    shape = SlidingTile(**TILES, tile=(3, 6, 10), order="raster", text=7, heads_inside=True)
+    [row] = measure(plan.Job(Workload("ragged", shape), "lists", "cpu"), "train", 0.01)
+    assert row.ms and row.error < 0.01, row.reason
 
 
 @pytest.mark.parametrize(
@@ -42,7 +60,6 @@ def test_the_blocks_express_the_op(shape, size):
     [
         BlockSparse(block_size=32),
         SlidingTile(**TILES, tile=(2, 8, 8), text=77),
-        SlidingTile(**TILES, tile=(2, 8, 8), order="raster"),
         SlidingChunk(window=7),
     ],
 )

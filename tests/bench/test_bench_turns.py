@@ -66,7 +66,7 @@ def test_steps_take_turns():
     assert "".join(log) == "ababab"
 
 
-def test_real_sizes_are_ragged_views_with_no_peer_that_compiles():
+def test_real_sizes_are_ragged_views():
     real = [workload for workload in WORKLOADS["cuda"] if "dense-cudnn" in workload.peers]
     assert len(real) == 5 and all(workload.in_turns for workload in real)
     for workload in real:
@@ -76,4 +76,4 @@ def test_real_sizes_are_ragged_views_with_no_peer_that_compiles():
         assert args.q.transpose(1, 2).is_contiguous()
         assert shape.upstream("meta", args.q).stride() == args.q.stride()
         assert (args.window[0] == args.tile_counts) == workload.name.endswith("-full")
-        assert workload.peers == ("dense-cudnn",)
+        assert ("cudnn-sparse" in workload.peers) != workload.name.endswith("-full")

@@ -21,7 +21,7 @@ class Runner:
     """A contender, ready to run on one set of inputs."""
 
     forward: Callable[[], Tensor]
-    # For a peer that works on its own copies of q, k and v, with token i taken from order[i].
+    # For a peer that works on its own copies of q, k and v, `reordered` by `order`.
     leaves: Sequence[Tensor] = ()
     order: Tensor | None = None
     approximate: bool = False
@@ -43,6 +43,11 @@ class Peer:
     """Whether its first call takes long."""
     retune: Callable[[], None] | None = None
     """Forgets what an autotuner chose while other processes were using the card."""
+
+
+def reordered(tensor: Tensor, order: Tensor) -> Tensor:
+    """With token i taken from `order[i]`, and zeros where that is one past the last."""
+    return torch.nn.functional.pad(tensor, (0, 0, 0, 1)).index_select(2, order)
 
 
 def require_plain_decoding(args: SplitKArgs) -> None:

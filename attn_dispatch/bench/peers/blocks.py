@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch.bench.peers.base import DeclinedError, Runner
+from attn_dispatch.bench.peers.base import DeclinedError, Runner, reordered
 from attn_dispatch.ops import sliding_tile
 from attn_dispatch.plugin import BlockSparseArgs, SlidingChunk2dArgs, SlidingTileArgs
 
 BLOCK_SIZES = (128, 64)
 """What these peers take, the faster first."""
+# The faster size is worth this much more padding.
+PADDING_MARGIN = 1.05
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,40 @@ def tile_blocks(args: SlidingTileArgs, sizes: tuple[int, ...] = BLOCK_SIZES) -> 
     return Blocks(args[:3], chosen, size)
 
 
+def _tile_of_each_token(args: SlidingTileArgs) -> Tensor:
+    """In raster order. The text counts as one more tile."""
+    device, first = args.q.device, args.video_start > 0
+    tiles = torch.zeros((), dtype=torch.long, device=device)
+    for length, side, count in zip(args.canvas, args.tile, args.tile_counts, strict=True):
+        tiles = tiles[..., None] * count + torch.arange(length, device=device) // side
+    text = tiles.new_full((args.text_tokens,), 0 if first else math.prod(args.tile_counts))
+    return torch.cat([text, tiles.flatten() + 1] if first else [tiles.flatten(), text])
+
+
+def _padded_tile_blocks(args: SlidingTileArgs) -> Blocks:
+    """A video in raster order as a user of these peers would lay it out: tile by tile, each padded
+    to whole blocks."""
+    tiles, tokens = _tile_of_each_token(args), args.q.shape[2]
+    volumes = tiles.bincount()
+    padded = {size: int((-(-volumes // size)).sum()) * size for size in BLOCK_SIZES}
+    size = next(size for size in padded if padded[size] <= PADDING_MARGIN * min(padded.values()))
+    counts = -(-volumes // size)
+    tile_of_block = torch.repeat_interleave(counts)
+    place = torch.arange(len(tile_of_block), device=tiles.device)
+    place -= (counts.cumsum(0) - counts)[tile_of_block]
+    valid = (volumes[tile_of_block] - place * size).clamp(max=size)
+    order = tiles.new_full((padded[size],), tokens)
+    order[(torch.arange(size, device=tiles.device) < valid[:, None]).flatten()] = tiles.argsort(
+        stable=True
+    )
+
+    one_each = args.q[:1, :, : len(volumes)]
+    coarse = args._replace(q=one_each, k=one_each, canvas=args.tile_counts, tile=(1, 1, 1))
+    chosen = sliding_tile.visible(coarse, tile_of_block)[..., tile_of_block]
+    copies = tuple(reordered(t.detach(), order).requires_grad_(t.requires_grad) for t in args[:3])
+    return Blocks(copies, chosen, size, valid.int() if int(valid.min()) < size else None, order)
+
+
 def sorted_into_chunks(args: SlidingChunk2dArgs) -> tuple[tuple[Tensor, ...], Tensor]:
     """Copies of q, k and v with the tokens of each chunk together, and that order."""
     (height, width), window = args.grid, args.window
@@ -91,5 +127,5 @@ def as_blocks(args: Any) -> Blocks:
     if args.q.dtype not in (torch.bfloat16, torch.float16):
         raise DeclinedError("it takes only bf16 and fp16")
     if isinstance(args, SlidingTileArgs):
-        return tile_blocks(args)
+        return tile_blocks(args) if args.order == "tile" else _padded_tile_blocks(args)
     return _masked_blocks(args) if isinstance(args, BlockSparseArgs) else _chunk_blocks(args)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -93,7 +94,8 @@ def _eight_bits(args: Any) -> Runner:
     if (args.q.dtype, args.q.shape[3]) != (torch.bfloat16, 128):
         raise DeclinedError("it takes only bf16 and head size 128")
     forward = api.block_sparse_attention_fp8_forward
-    return Runner(partial(_out, forward, *blocks.qkv, **_pattern(blocks)), approximate=True)
+    runner = blocks.runner(partial(_out, forward, *blocks.qkv, **_pattern(blocks)))
+    return replace(runner, approximate=True)
 
 
 _OPS = ("block_sparse", "sliding_tile")

@@ -152,9 +152,9 @@ def _caches() -> Iterator[Case]:
     yield Case("fp8_channels_outside", lambda m: relaid(_fp8(m), channels_outside), (HALF,))
     yield Case("fp8_head_size_20", lambda m: _fp8(m, head_size=20), (HALF,))
     # From 64 rows to a KV head, Hopper multiplies fp8 tiles from shared memory.
-    for name, sizes in {"narrow_values": (64, 32), "narrow_keys": (32, 64)}.items():
-        options = dict(zip(("head_size", "value_size"), sizes, strict=True))
-        yield Case(f"fp8_{name}_many_rows", partial(_fp8, queries=24, **options), (HALF,))
+    for narrow, (keys, values) in {"values": (64, 32), "keys": (32, 64)}.items():
+        build = partial(_fp8, queries=24, head_size=keys, value_size=values)
+        yield Case(f"fp8_narrow_{narrow}_many_rows", build, (HALF,))
     yield Case("values_128_of_192", lambda m: _ragged(m, head_size=192, value_size=128), quick=True)
     yield Case(
         "values_wider",
