@@ -15,6 +15,11 @@ class Table(NamedTuple):
     rows: list[tuple[str, ...]]
 
 
+def markdown(table: Table) -> str:
+    lines = (table.header, ("---",) * len(table.header), *table.rows)
+    return "\n".join(f"| {' | '.join(c.replace('|', '/') for c in line)} |" for line in lines)
+
+
 def best_peer(results: Results, row: Row) -> Row | None:
     """The fastest other library on the same workload in the same mode."""
     peers = [
@@ -46,18 +51,18 @@ def headline_rows(results: Results) -> list[Row]:
     return rows
 
 
-def _figure(value: float) -> str:
+def figure(value: float) -> str:
     return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
 def _time(ms: float) -> str:
-    return f"{_figure(ms * 1e3)} us" if ms < 1 else f"{_figure(ms)} ms"
+    return f"{figure(ms * 1e3)} us" if ms < 1 else f"{figure(ms)} ms"
 
 
-def _memory(size: int | None) -> str:
+def memory(size: int | None) -> str:
     if size is None:
         return ""
-    return f"{_figure(size / 2**30)} GiB" if size >= 2**30 else f"{_figure(size / 2**20)} MiB"
+    return f"{figure(size / 2**30)} GiB" if size >= 2**30 else f"{figure(size / 2**20)} MiB"
 
 
 def _rate(row: Row) -> str:
@@ -65,7 +70,7 @@ def _rate(row: Row) -> str:
     value, unit = (
         (row.terabytes_per_second, "TB/s") if row.op == "split_k" else (row.tflops, "TFLOP/s")
     )
-    return "" if value is None else f"{_figure(value)} {unit}"
+    return "" if value is None else f"{figure(value)} {unit}"
 
 
 def _standing(results: Results, row: Row) -> str:
@@ -96,7 +101,7 @@ def measurements(results: Results, op: str) -> Table:
                 f"{name} *" if row.key in chosen or row.chose else name,
                 _time(row.ms),
                 _rate(row),
-                _memory(row.peak_bytes),
+                memory(row.peak_bytes),
                 _standing(results, row) if results.is_ours(row.contender) else "",
             )
         )
@@ -152,7 +157,7 @@ def _bar_cells(verdict: Verdict) -> tuple[str, ...]:
         bar.subject,
         what,
         f"{limit} (aim)" if bar.aim else limit,
-        "" if verdict.value is None else f"{_figure(verdict.value)}{unit}",
+        "" if verdict.value is None else f"{figure(verdict.value)}{unit}",
         f"{outcome} ({verdict.note})" if verdict.note else outcome,
     )
 

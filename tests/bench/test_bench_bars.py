@@ -1,6 +1,6 @@
 """The arithmetic of the bars, the results file, and the page that is generated from it."""
 
-import importlib.util
+import importlib
 import runpy
 from pathlib import Path
 
@@ -14,10 +14,9 @@ from attn_dispatch.bench.results import Results, Row, Run
 
 @pytest.fixture(scope="module")
 def report():
-    path = Path(__file__).parents[2] / "benchmarks" / "report.py"
-    spec = importlib.util.spec_from_file_location("report", path)
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+        return importlib.import_module("report")
 
 
 def row(contender, ms=None, workload="n512", **fields):
@@ -114,8 +113,14 @@ def test_a_later_run_replaces_rows_and_is_marked():
 def test_the_page_shows_losses_misses_and_failures(report):
     failed = row("floydnet-compiled", status="failed", reason="no compiler")
     ours = row("triton", 4.0, peak_bytes=2**30), row("auto", chose="triton")
-    page = report.render([made_up(*ours, row("floydnet", 3.0, peak_bytes=2**33), failed)])
-    assert "| floyd | n512 | train | triton | floydnet | 0.750x |" in page
+    card = made_up(*ours, row("floydnet", 3.0, peak_bytes=2**33), failed)
+    other = made_up(row("auto", 1.0, peak_bytes=1), card.rows[2], device="NVIDIA Other 80GB")
+    page, summary = report.pages([card, other]).values()
+    figures = "4.00 (train) | floydnet | 0.75x | 1.00 GiB against 8.00 GiB | 3.00x"
+    assert f"| n512 | B=1, H=6, D=64, n 512 | {figures} |" in summary
+    losses = summary.partition("## Where we lose")[2]
+    assert "| floyd | n512 | train | Card | floydnet | 0.75x |" in losses
+    assert "Other" not in losses
     assert "| ≥ 1.4x | 0.750x | MISSED (floydnet-compiled failed) |" in page
     assert "| memory over floydnet | ≤ 0.25x | 0.125x | holds |" in page
     assert "| floydnet-compiled | failed: no compiler | n512 train |" in page
@@ -134,6 +139,8 @@ def test_the_page_compares_with_dense_attention_by_rate_and_never_by_time(report
 
 
 def test_the_published_page_matches_the_published_results(report):
-    expected = report.render(report.load_devices(report.RESULTS))
-    assert report.PAGE.read_text(encoding="utf-8") == expected, "run: python benchmarks/report.py"
+    pages = report.pages(report.load_devices(report.RESULTS))
+    for path, expected in pages.items():
+        assert path.read_text(encoding="utf-8") == expected, "run: python benchmarks/report.py"
+    assert pages[report.PAGE].count("\n") <= 250
     assert report.CHART.is_file()

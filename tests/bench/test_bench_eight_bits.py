@@ -63,14 +63,17 @@ def test_a_kernel_that_errs_too_much_gets_no_time(levels, stated, reason):
     assert row["narrow"].ms is None and reason in row["narrow"].reason
 
 
-def test_the_page_gives_errors_beside_speed():
+def test_the_page_gives_errors_beside_speed(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
     place = "sliding_tile", "wan-720p-8bit", FORWARD
     rows = [
         Row(*place, "sm90", ms=2.0, flops=16 * 10**11, error=0.0391, approximate=True),
+        Row(*place, "auto", chose="sm90"),
         Row(*place, SIXTEEN_BITS, ms=2.5, error=0.002, approximate=False),
     ]
-    render = runpy.run_path(str(BENCHMARKS / "report.py"))["render"]
-    page = render([Results("cuda", "Card", [Run("", "", {}, ["sm90"])], rows)])
+    pages = runpy.run_path(str(BENCHMARKS / "report.py"))["pages"]
+    page, summary = pages([Results("cuda", "Card", [Run("", "", {}, ["sm90"])], rows)]).values()
+    assert "| wan-720p | 2.00 | 800 | 1.25x |  | 0.039 |" in summary
     assert "| sm90 | 8 | 2.00 ms | 800 TFLOP/s | 1.25x | 0.0391 |" in page
     assert "| sm90 | speed over 16-bit | ≥ 1.2x | 1.25x | holds |" in page
 
