@@ -75,9 +75,10 @@ if(NOT EXISTS "${cutlass}/source/include/cute")
   message(FATAL_ERROR "${Python_EXECUTABLE} has no CUTLASS headers: pip install 'nvidia-cutlass==4.2.*'")
 endif()
 
+# The slowest to compile come first, so that no core is left waiting for them.
 add_library(${package} SHARED
-  csrc/backward/backward.cu csrc/eight_bit/forward.cu csrc/forward/forward.cu
-  csrc/floyd/backward.cu csrc/floyd/forward.cu csrc/api.cu csrc/hopper/tensor_map.cu
+  csrc/floyd/backward.cu csrc/floyd/forward.cu csrc/forward/forward.cu
+  csrc/backward/backward.cu csrc/eight_bit/forward.cu csrc/api.cu csrc/hopper/tensor_map.cu
   csrc/schedule/pack.cu csrc/schedule/video_tables.cu)
 target_include_directories(${package} PRIVATE csrc)
 target_include_directories(${package} SYSTEM PRIVATE "${cutlass}/source/include")

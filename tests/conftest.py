@@ -9,6 +9,9 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ.pop("ATTN_DISPATCH_TUNING", None)  # The tests expect the default choices.
 os.environ.setdefault("SYMPY_CACHE_SIZE", "100000")  # Tracing dynamic shapes overflows the default.
+# Inductor's trials of vector instructions and its precompiled header outlast our few CPU kernels.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+os.environ.setdefault("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
 
 
 def pytest_collection_modifyitems(items):
