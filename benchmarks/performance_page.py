@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import fields
 from typing import NamedTuple
@@ -18,7 +17,8 @@ INTRODUCTION = """\
 Times are those of the automatic choice on an {card}, with {versions}.
 A pair of figures is forward / train, where train is forward plus backward. Inputs are bf16 unless
 the shape says otherwise. "Speed" is the fastest peer's time over ours, so above 1 we are faster,
-and within 3% we are level. "Memory" is the peak that a train step adds (or a forward, where there
+and within 3% we are level. Another GPU's column names its fastest peer where that differs.
+"Memory" is the peak that a train step adds (or a forward, where there
 is none), ours against that peer's.
 
 [benchmarks/README.md](../benchmarks/README.md) has the method and says how each peer is run.
@@ -80,6 +80,15 @@ def _speeds(duels: Sequence[Duel]) -> str:
     return _pair(duels, lambda duel: f"{duel.speed:.2f}x" if duel.speed else "")
 
 
+def _peers(duels: Sequence[Duel]) -> str:
+    return " / ".join(dict.fromkeys(duel.peer.contender for duel in duels if duel.peer))
+
+
+def _speeds_elsewhere(duels: Sequence[Duel], usual_peers: str) -> str:
+    named = _peers(duels) not in ("", usual_peers)
+    return f"{_speeds(duels)} ({_peers(duels)})" if named else _speeds(duels)
+
+
 def _short_name(results: Results) -> str:
     return results.device.removeprefix("NVIDIA ").split()[0]
 
@@ -114,13 +123,13 @@ def _comparison(cards: Sequence[Results], places: Iterable[tuple[str, str, str, 
     for op, workload, *leading in places:
         if not (duels := _duels(first, op, workload)):
             continue
-        peers = dict.fromkeys(duel.peer.contender for duel in duels if duel.peer)
+        peers = _peers(duels)
         sizes = (tables.memory(row.peak_bytes) for row in duels[-1] if row)
         times = _pair(duels, lambda duel: figure(duel.ours.ms or 0))
         times += " (train)" * all(duel.ours.mode in wl.TRAINING for duel in duels)
-        elsewhere = (_speeds(_duels(card, op, workload)) for card in others)
+        elsewhere = (_speeds_elsewhere(_duels(card, op, workload), peers) for card in others)
         memory = " against ".join(filter(None, sizes))
-        lines.append((*leading, times, " / ".join(peers), _speeds(duels), memory, *elsewhere))
+        lines.append((*leading, times, peers, _speeds(duels), memory, *elsewhere))
     more = (f"Speed on the {_short_name(card)}" for card in others)
     return Table(("Workload", "Shape", "Ours, ms", "Fastest peer", "Speed", "Memory", *more), lines)
 
@@ -155,9 +164,9 @@ def _losses(devices: Sequence[Results]) -> Table:
     for device in devices:
         for op, workload in dict.fromkeys(row.key[:2] for row in device.rows):
             for duel in _duels(device, op, workload):
-                if duel.peer and round(duel.speed or math.inf, 2) < 1:
+                if duel.peer and duel.speed and duel.speed < 1:
                     place = op, workload, duel.ours.mode, _short_name(device)
-                    lines.append((*place, duel.peer.contender, _speeds([duel])))
+                    lines.append((*place, duel.peer.contender, f"{duel.speed:.3f}x"))
     return Table(("Op", "Workload", "Mode", "Device", "Faster peer", "Our speed"), lines)
 
 
@@ -187,6 +196,7 @@ def _sections(devices: Sequence[Results]) -> Iterator[tuple[str, str, Table]]:
         "8 bits",
         "Forwards with `allow_8bit=True`, quantising included. The error is relative to fp64, in "
         "norm, ours against cuDNN's. cuDNN's FP8 kernel takes no partial blocks or uneven rows. "
+        "The shapes are those above; `720p-b128` is `720p` in blocks of 128. "
         "[The kernel's page](kernels/sm90_8bit.md) has the errors on other data.",
         _eight_bits(cards),
     )

@@ -94,7 +94,10 @@ class _Worker:
         except (EOFError, ConnectionError):
             reason = "its process crashed"
         self.stop()
-        return [replace(blank_row(self.job, self.mode), status="failed", reason=reason)]
+        if self.job.companions:
+            reason += f", which {', '.join(self.job.contenders)} shared"
+        lost = replace(blank_row(self.job, self.mode), status="failed", reason=reason)
+        return [replace(lost, contender=name) for name in self.job.contenders]
 
     def dismiss(self) -> None:
         """Lets an idle process end by itself, and so clean up."""
@@ -111,8 +114,8 @@ class _Worker:
 
 def _slow_first(jobs: Sequence[Job]) -> deque[Job]:
     def quick(job: Job) -> tuple[bool, int]:
-        peer = PEERS.get((job.workload.op, job.contender))
-        return not (peer and peer.compiles), -len(job.workload.modes)
+        peers = (PEERS.get((job.workload.op, name)) for name in job.contenders)
+        return not any(peer and peer.compiles for peer in peers), -len(job.workload.modes)
 
     return deque(sorted(jobs, key=quick))
 

@@ -147,8 +147,9 @@ _MODEL = SlidingTile(head_size=128, tile=(4, 8, 8), order="raster", heads_inside
 _480P = replace(_MODEL, heads=12, canvas=(21, 30, 52))
 _720P = replace(_MODEL, tile=(6, 8, 8), windows=((3, 3, 5),))
 _COGVIDEOX = replace(_MODEL, heads=48, head_size=64, canvas=(13, 30, 45), text=226, text_first=True)
+_ON_PADDED_TILES = (*BLOCK_LISTS, "cudnn-kpage", DENSE_CUDNN)
 _REAL_VIDEO = tuple(
-    Workload(name, shape, (DENSE_CUDNN,) if name.endswith("full") else (*BLOCK_LISTS, DENSE_CUDNN))
+    Workload(name, shape, (DENSE_CUDNN,) if name.endswith("full") else _ON_PADDED_TILES)
     for name, shape in {
         "wan-480p": _480P,
         "wan-720p": replace(_720P, heads=40, canvas=(21, 45, 80)),

@@ -119,7 +119,7 @@ def test_the_page_shows_losses_misses_and_failures(report):
     figures = "4.00 (train) | floydnet | 0.75x | 1.00 GiB against 8.00 GiB | 3.00x"
     assert f"| n512 | B=1, H=6, D=64, n 512 | {figures} |" in summary
     losses = summary.partition("## Where we lose")[2]
-    assert "| floyd | n512 | train | Card | floydnet | 0.75x |" in losses
+    assert "| floyd | n512 | train | Card | floydnet | 0.750x |" in losses
     assert "Other" not in losses
     assert "| ≥ 1.4x | 0.750x | MISSED (floydnet-compiled failed) |" in page
     assert "| memory over floydnet | ≤ 0.25x | 0.125x | holds |" in page

@@ -102,6 +102,13 @@ def run(*kinds, workers):
     return [(row.status, row.reason) for row in rows]
 
 
+def test_a_crash_in_turns_is_reported_for_all_who_shared_the_process():
+    job = plan.Job(Workload("w", Crashing(n=4), modes=("forward",)), "auto", "cpu", (), ("peer",))
+    rows = list(pool.run([job], 1, 0.001, math.inf, lambda *_: None))
+    assert [row.contender for row in rows] == ["auto", "peer"]
+    assert {row.reason for row in rows} == {"its process crashed, which auto, peer shared"}
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_crash_costs_one_row(workers):
     outcomes = run(shapes.Floyd, Crashing, shapes.Floyd, workers=workers)

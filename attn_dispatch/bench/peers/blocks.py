@@ -72,12 +72,12 @@ def _tile_of_each_token(args: SlidingTileArgs) -> Tensor:
     return torch.cat([text, tiles.flatten() + 1] if first else [tiles.flatten(), text])
 
 
-def _padded_tile_blocks(args: SlidingTileArgs) -> Blocks:
+def _padded_tile_blocks(args: SlidingTileArgs, sizes: tuple[int, ...]) -> Blocks:
     """A video in raster order as a user of these peers would lay it out: tile by tile, each padded
     to whole blocks."""
     tiles, tokens = _tile_of_each_token(args), args.q.shape[2]
     volumes = tiles.bincount()
-    padded = {size: int((-(-volumes // size)).sum()) * size for size in BLOCK_SIZES}
+    padded = {size: int((-(-volumes // size)).sum()) * size for size in sizes}
     size = next(size for size in padded if padded[size] <= PADDING_MARGIN * min(padded.values()))
     counts = -(-volumes // size)
     tile_of_block = torch.repeat_interleave(counts)
@@ -123,9 +123,10 @@ def _masked_blocks(args: BlockSparseArgs) -> Blocks:
     return Blocks(args[:3], args.block_mask, args.block_size, valid)
 
 
-def as_blocks(args: Any) -> Blocks:
+def as_blocks(args: Any, padded_to: tuple[int, ...] = BLOCK_SIZES) -> Blocks:
+    """`padded_to` has the sizes of block that suit the peer, where tiles need padding."""
     if args.q.dtype not in (torch.bfloat16, torch.float16):
         raise DeclinedError("it takes only bf16 and fp16")
     if isinstance(args, SlidingTileArgs):
-        return tile_blocks(args) if args.order == "tile" else _padded_tile_blocks(args)
+        return tile_blocks(args) if args.order == "tile" else _padded_tile_blocks(args, padded_to)
     return _masked_blocks(args) if isinstance(args, BlockSparseArgs) else _chunk_blocks(args)

@@ -79,11 +79,21 @@ def _sixteen_bits(args: Any) -> Runner:
 
 def _paged(args: Any) -> Runner:
     """Its KPage kernel, which skips padding and lets neighbouring rows share their keys."""
-    api, blocks = _api(), as_blocks(args)
+    api, blocks = _api(), as_blocks(args, (128,))
     (q, k, _), pattern = blocks.qkv, _pattern(blocks)
-    layout = api.kpage_prepare_layout(**pattern, seqlen_q=q.shape[2], seqlen_k=k.shape[2])
-    forward = api.block_sparse_attention_forward
-    return blocks.runner(partial(_out, forward, *blocks.qkv, **pattern, kpage=layout))
+    if (q.dtype, q.shape[3]) != (torch.bfloat16, 128):
+        raise DeclinedError("it takes only bf16 and head size 128")
+    if blocks.trains and blocks.size == 64:
+        raise DeclinedError("it has no backward for blocks of 64")
+    options = {"seqlen_q": q.shape[2], "seqlen_k": k.shape[2], "with_backward": blocks.trains}
+    if blocks.order is not None:  # In padded tiles it skips the queries' padding too.
+        options["q_block_sizes"] = blocks.valid_keys
+    pattern["kpage"] = api.kpage_prepare_layout(**pattern, **options)
+    forward = partial(api.block_sparse_attention_forward, **pattern)
+    if not blocks.trains:
+        return blocks.runner(partial(_out, forward, *blocks.qkv))
+    backward = partial(api.block_sparse_attention_backward, **pattern)
+    return blocks.runner(partial(_Trainable.apply, forward, backward, *blocks.qkv))
 
 
 def _eight_bits(args: Any) -> Runner:
@@ -105,11 +115,5 @@ PEERS = (
         Peer("cudnn-fp8", op, _eight_bits, no_backward="it has no backward", compiles=True)
         for op in _OPS
     ),
-    Peer(
-        "cudnn-kpage",
-        "block_sparse",
-        _paged,
-        no_backward="it has no backward for blocks of 64",
-        compiles=True,
-    ),
+    *(Peer("cudnn-kpage", op, _paged, compiles=True) for op in _OPS),
 )

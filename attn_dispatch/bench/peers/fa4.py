@@ -43,7 +43,8 @@ def _lists(blocks: Blocks, *, by_key: bool) -> Any:
 
 
 def _tiled(args: Any) -> Runner:
-    attend, blocks = _library().flash_attn_func, as_blocks(args)
+    # On blocks of 64 it is a third slower, which costs more than the padding.
+    attend, blocks = _library().flash_attn_func, as_blocks(args, (BACKWARD_BLOCK,))
     options = {"block_sparse_tensors": _lists(blocks, by_key=False)}
     if blocks.trains:
         if blocks.size != BACKWARD_BLOCK:
