@@ -236,9 +236,16 @@ def _sliding_chunk_2d(args: SlidingChunk2dArgs) -> Iterator[_Group]:
     corners = torch.tensor(list(starts), device=device)
     everything = torch.arange(length, device=device)
 
-    def tokens(reach: int, tile: Tensor) -> Tensor:
+    offset = (0, 0) if args.neighbor is None else sliding_chunk_2d.neighbor_offset(args)
+    shift = torch.tensor([int(chunks) * w for chunks in offset], device=device)
+    # The boxes that a chunk sees: how far each reaches past a chunk, and where that chunk is.
+    boxes = [(w if args.neighbor is None else 0, corners)]
+    if any(offset):
+        boxes.append((0, corners + shift))
+
+    def tokens(reach: int, chunks: Tensor) -> Tensor:
         axes = []
-        for size, step, corner in zip(args.grid, (args.grid[1], 1), corners[tile].T, strict=True):
+        for size, step, corner in zip(args.grid, (args.grid[1], 1), chunks.T, strict=True):
             first, end = corner - reach, (corner + w + reach)[:, None]
             if args.mode == "cyclic":
                 places = _span(first, w + 2 * reach, end) % size
@@ -248,13 +255,14 @@ def _sliding_chunk_2d(args: SlidingChunk2dArgs) -> Iterator[_Group]:
         return _box(axes) + args.num_global
 
     def neighbours(batch: Tensor, head: Tensor, tile: Tensor) -> Tensor:
-        return torch.cat([everything[: args.num_global].expand(len(tile), -1), tokens(w, tile)], 1)
+        seen = [tokens(reach, chunks[tile]) for reach, chunks in boxes]
+        return torch.cat([everything[: args.num_global].expand(len(tile), -1), *seen], 1)
 
     def all_keys(batch: Tensor, *_: Tensor) -> Tensor:
         return everything.expand(len(batch), -1)
 
-    queries = tokens(0, torch.arange(len(corners), device=device))
-    count = args.num_global + math.prod(min(3 * w, size) for size in args.grid)
+    queries = tokens(0, corners)
+    count = args.num_global + sum(tokens(reach, chunks[:1]).shape[1] for reach, chunks in boxes)
     yield _Group(_all_work(args, len(corners)).flatten(), queries, count, neighbours)
     if args.num_global:
         global_queries = everything[None, : args.num_global]

@@ -39,6 +39,9 @@ class TensorArg:
     quantized: tuple[torch.dtype, ...] = ()
     """8-bit dtypes that a value may have as well. In those it is not cast and has no gradient.
     Declare a trait for them, so that only kernels that read them are eligible."""
+    stays_on_host: bool = False
+    """For an index that has few possible values. Unless it is given on the device, kernels see it
+    on the host, and can pass it as launch arguments."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -45,12 +45,26 @@ class Arguments:
         self._has_indices = any(arg.role == "index" for arg in present)
         self.copied = [a.name for a in present if needs_copy(a, named.get(a.name), self.device)]
         """The arguments of which the Args hold a copy."""
+        reshaped = [
+            arg
+            for arg in present
+            if getattr(named.get(arg.name), "ndim", None) != getattr(meta, arg.name).ndim
+        ]
         self._adapts = bool(
-            self.copied or (self._has_indices and self.device.type == "cpu")
-        ) or any(
-            getattr(named.get(name), "ndim", None) != getattr(meta, name).ndim
-            for name in self.tensor_names
+            self.copied or reshaped or (self._has_indices and self.device.type == "cpu")
         )
+        # A literal with few values is converted once for each, if nothing else needs adapting.
+        adapted = [
+            (place, arg)
+            for place, arg in self._tensors
+            if arg.role == "index" or arg.name in self.copied or arg in reshaped
+        ]
+        self._literal_place: int | None = None
+        self._literals: dict[str, Tensor] = {}
+        if len(adapted) == 1:
+            place, arg = adapted[0]
+            if arg.stays_on_host and not isinstance(named[arg.name], Tensor):
+                self._literal_place = place
 
     def _picker(self, names: Sequence[str]) -> Any:
         places = {name: place for place, name in enumerate(names) if name in self.tensor_names}
@@ -65,8 +79,15 @@ class Arguments:
         """The kernel's Args from the caller's values, which come in the order first seen."""
         args = _new_tuple(self.args_type, self._pick(values + self._constants))
         if self._adapts or (self._has_indices and override.checks_device_values()):
-            return self._adapted(args, seed)
+            place = self._literal_place
+            return self._adapted(args, seed) if place is None else self._with_literal(args, place)
         return args
+
+    def _with_literal(self, args: Any, place: int) -> Any:
+        key = repr(args[place])
+        if key not in self._literals:
+            self._literals[key] = self._adapted(args, None)[place]
+        return _new_tuple(self.args_type, (*args[:place], self._literals[key], *args[place + 1 :]))
 
     def _adapted(self, args: Any, seed: Tensor | None) -> Any:
         spec, fields = self.spec, list(args)
@@ -88,9 +109,8 @@ class Arguments:
             if arg.role == "factor":
                 fields[place] = tensor.float().contiguous()
             else:
-                fields[place] = indices.for_kernel(
-                    spec.name, arg.name, tensor, literal, self.device
-                )
+                copy = indices.for_host if arg.stays_on_host else indices.for_kernel
+                fields[place] = copy(spec.name, arg.name, tensor, literal, self.device)
         return _new_tuple(self.args_type, fields)
 
 

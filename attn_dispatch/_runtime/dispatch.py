@@ -143,7 +143,8 @@ def _new_call(
     with registry.lock:
         plan = find_plan(prepared, override.conditions(backend))
         # Lists of lengths change with every call, and would flood the cache.
-        listed = any(isinstance(named.get(name), list | tuple) for name in spec.names("index"))
+        lengths = [a.name for a in spec.tensors if a.role == "index" and not a.stays_on_host]
+        listed = any(isinstance(named.get(name), list | tuple) for name in lengths)
         as_given = all(map(operator.is_, values, (*args, *kwargs.values())))
         if as_given and not (listed or plan.measuring):
             under_autocast = autocast.target_dtype(named[spec.tensors[0].name]) is not None

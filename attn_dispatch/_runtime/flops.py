@@ -42,6 +42,10 @@ def _most_flops(packed: Packed) -> int:
         given = call.named.get(arg.name)
         if arg.role != "index":
             known[arg.name] = filled(arg.name, 1)
+        elif isinstance(given, Tensor) and arg.stays_on_host:  # It is small: try every corner.
+            corners = itertools.product((0, LARGEST_INTEGER), repeat=given.numel())
+            shape = getattr(meta, arg.name).shape
+            unknown.append([(arg.name, torch.tensor(c, device="cpu").view(shape)) for c in corners])
         elif isinstance(given, Tensor):
             unknown.append([(arg.name, filled(arg.name, n)) for n in (0, LARGEST_INTEGER)])
         else:

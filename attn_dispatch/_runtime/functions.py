@@ -176,6 +176,7 @@ def sliding_chunk_2d(
     num_global: int = 0,
     rel_bias: Tensor | None = None,
     global_bias: Tensor | None = None,
+    neighbor: Indices | None = None,
     scale: float | None = None,
     return_lse: bool = False,
     backend: BackendNames | None = None,
@@ -191,6 +192,9 @@ def sliding_chunk_2d(
         num_global: Tokens that see, and are seen by, everything.
         rel_bias: `[H,4w-1,4w-1]`, indexed by `(x - x' + 2w-1, y - y' + 2w-1)`. Differentiable.
         global_bias: `[H,num_global]`, for grid queries on global keys. Differentiable.
+        neighbor: `(dx, dy)`, each -1, 0 or 1: see only a token's own chunk and the one at that
+            offset. Not for mode "exact". It may change in every call; in compiled code and CUDA
+            graphs, make it an integer tensor `[2]` on the device.
 
     Returns:
         The output, or `(out, lse)` under `return_lse`.
@@ -206,6 +210,7 @@ def sliding_chunk_2d(
         num_global=num_global,
         rel_bias=rel_bias,
         global_bias=global_bias,
+        neighbor=neighbor,
         scale=scale,
         return_lse=return_lse,
         backend=backend,

@@ -140,6 +140,7 @@ class _SlidingChunk2d(_Common, total=False):
     num_global: int
     rel_bias: Tensor | None
     global_bias: Tensor | None
+    neighbor: Indices | None
 
 @overload
 def sliding_chunk_2d(

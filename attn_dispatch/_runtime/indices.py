@@ -47,12 +47,24 @@ def for_kernel(op: str, name: str, indices: Tensor, literal: bool, device: torch
         return device_constant(values, device).view(indices.shape)
     if indices.device == device:
         return widened(indices)
+    _refuse_capture(op, name, device)
+    return widened(to_device(indices.contiguous(), device))
+
+
+def for_host(op: str, name: str, indices: Tensor, literal: bool, device: torch.device) -> Tensor:
+    """As `for_kernel`, for an argument that `stays_on_host`."""
+    if literal or indices.device == device:
+        return widened(indices)
+    _refuse_capture(op, name, device)
+    return widened(indices.clone())  # The backward must not see a later change.
+
+
+def _refuse_capture(op: str, name: str, device: torch.device) -> None:
     if capturing(device):
         raise InvalidInputError(
             f"{op}: `{name}` is a CPU tensor, whose changes a CUDA graph would not see. Move it to "
             f"{device} and update it there in place, or pass a list to freeze its values."
         )
-    return widened(to_device(indices.contiguous(), device))
 
 
 def check_values(spec: OpSpec[Any], args: Any, device: torch.device) -> None:

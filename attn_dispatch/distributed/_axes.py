@@ -70,7 +70,9 @@ _OPS = {
     ),
     "block_sparse": _tiled({"block_size"}, block_mask="bh..", kv_block_sizes="b."),
     "sliding_tile": _tiled({"text_first"}, ("window",), text_len="b"),
-    "sliding_chunk_2d": _tiled({"mode", "num_global"}, rel_bias="h..", global_bias="h."),
+    "sliding_chunk_2d": _tiled(
+        {"mode", "num_global"}, rel_bias="h..", global_bias="h.", neighbor="."
+    ),
     "split_k": _decoding("bgt."),
 }
 

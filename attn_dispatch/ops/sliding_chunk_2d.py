@@ -1,7 +1,7 @@
 """Image attention between neighbouring chunks of a grid, with global tokens."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -24,6 +24,8 @@ class SlidingChunk2dArgs(NamedTuple):
     mode: str
     num_global: int
     scale: float
+    neighbor: Tensor | None = None
+    """`[2]`, on the host unless it was given on the device. Clamp it to -1..1 there."""
 
 
 def normalize(
@@ -37,6 +39,7 @@ def normalize(
     num_global: int = 0,
     rel_bias: Tensor | None = None,
     global_bias: Tensor | None = None,
+    neighbor: Tensor | None = None,
     scale: float | None = None,
 ) -> SlidingChunk2dArgs:
     checks.check_self_attention(q, k, v)
@@ -60,8 +63,33 @@ def normalize(
         window = min(window, max(grid))  # Every token then sees every other.
     if global_bias is not None:
         checks.expect_shape("global_bias", global_bias, "[H,num_global]", (heads, num_global))
+    if neighbor is not None:
+        checks.expect_shape("neighbor", neighbor, "(dx, dy)", (2,))
+        if mode == "exact":
+            expected = 'None, since mode="exact" has no chunks'
+            raise checks.wrong("neighbor", "is given", expected, 'Use "chunk" or "cyclic".')
     scale = checks.resolve_scale(scale, q)
-    return SlidingChunk2dArgs(q, k, v, rel_bias, global_bias, grid, window, mode, num_global, scale)
+    return SlidingChunk2dArgs(
+        q, k, v, rel_bias, global_bias, grid, window, mode, num_global, scale, neighbor
+    )
+
+
+def check_values(args: SlidingChunk2dArgs, names: Collection[str]) -> None:
+    assert args.neighbor is not None
+    offset = tuple(args.neighbor.tolist())
+    if not all(-1 <= chunks <= 1 for chunks in offset):
+        raise checks.wrong("neighbor", f"is {offset}", "(dx, dy) in chunks, each -1, 0 or 1")
+
+
+def neighbor_offset(args: SlidingChunk2dArgs) -> tuple[Tensor, ...]:
+    """The clamped `dx` and `dy`, as scalars that combine with tensors on the op's device."""
+    assert args.neighbor is not None
+    return args.neighbor.clamp(-1, 1).long().unbind()
+
+
+def _chunks_apart(args: SlidingChunk2dArgs, size: int, x: Tensor, other: Tensor) -> Tensor:
+    apart = x // args.window - other // args.window
+    return (apart + 1) % (size // args.window) - 1 if args.mode == "cyclic" else apart
 
 
 def _axis_relation(
@@ -71,25 +99,31 @@ def _axis_relation(
     w = args.window
     if args.mode == "exact":
         return (x - other).abs() <= w, x - other
-    chunks_apart = x // w - other // w
-    if args.mode == "cyclic":
-        chunks_apart = (chunks_apart + 1) % (size // w) - 1
+    chunks_apart = _chunks_apart(args, size, x, other)
     return chunks_apart.abs() <= 1, chunks_apart * w + x % w - other % w
 
 
-def _relations(args: SlidingChunk2dArgs, rows: Tensor, keys: Tensor) -> list[tuple[Tensor, Tensor]]:
+def _axes(args: SlidingChunk2dArgs, rows: Tensor, keys: Tensor) -> list[tuple[int, Tensor, Tensor]]:
+    """For each axis of the grid: its size, and the positions of `rows` and of `keys` on it."""
     nx, ny = args.grid
     rows, keys = rows - args.num_global, keys - args.num_global
-    return [
-        _axis_relation(args, nx, rows // ny, keys // ny),
-        _axis_relation(args, ny, rows % ny, keys % ny),
-    ]
+    return [(nx, rows // ny, keys // ny), (ny, rows % ny, keys % ny)]
+
+
+def _relations(args: SlidingChunk2dArgs, rows: Tensor, keys: Tensor) -> list[tuple[Tensor, Tensor]]:
+    return [_axis_relation(args, *axis) for axis in _axes(args, rows, keys)]
 
 
 def sees(args: SlidingChunk2dArgs, rows: Tensor, keys: Tensor) -> Tensor:
     """Whether each query token sees each key token; the two broadcast."""
-    (near_x, _), (near_y, _) = _relations(args, rows, keys)
-    return (near_x & near_y) | (rows < args.num_global) | (keys < args.num_global)
+    if args.neighbor is None:
+        (near_x, _), (near_y, _) = _relations(args, rows, keys)
+        near = near_x & near_y
+    else:
+        x, y = (-_chunks_apart(args, *axis) for axis in _axes(args, rows, keys))
+        dx, dy = neighbor_offset(args)
+        near = ((x == 0) & (y == 0)) | ((x == dx) & (y == dy))
+    return near | (rows < args.num_global) | (keys < args.num_global)
 
 
 def _reaches(args: SlidingChunk2dArgs, cropped: bool) -> list[int]:
@@ -159,11 +193,29 @@ def _axis_pairs(args: SlidingChunk2dArgs, size: int) -> int:
     return int(((last + w).clamp(max=size - 1) - (first - w).clamp(min=0) + 1).sum())
 
 
+def _chunk_pairs(args: SlidingChunk2dArgs, size: int, apart: int) -> int:
+    """How many pairs of positions on an axis lie in chunks that are `apart`: -1, 0 or 1."""
+    w = args.window
+    if args.mode == "cyclic":
+        return w * size
+    whole, rest = divmod(size, w)
+    if not apart:
+        return whole * w * w + rest * rest
+    return (whole - 1) * w * w + w * rest if whole else 0
+
+
+def _grid_pairs(args: SlidingChunk2dArgs) -> int:
+    if args.neighbor is None:
+        return math.prod(_axis_pairs(args, size) for size in args.grid)
+    nx, ny = args.grid
+    offsets = {(0, 0), tuple(map(int, neighbor_offset(args)))}
+    return sum(_chunk_pairs(args, nx, dx) * _chunk_pairs(args, ny, dy) for dx, dy in offsets)
+
+
 def flops(args: SlidingChunk2dArgs) -> int:
     batch, heads, length, head_size = args.q.shape
-    within_grid = math.prod(_axis_pairs(args, size) for size in args.grid)
     with_global = length**2 - math.prod(args.grid) ** 2
-    return 4 * head_size * batch * heads * (within_grid + with_global)
+    return 4 * head_size * batch * heads * (_grid_pairs(args) + with_global)
 
 
 def describe(args: SlidingChunk2dArgs) -> str:
@@ -177,8 +229,10 @@ SPEC = OpSpec(
         *map(TensorArg, "qkv"),
         TensorArg("rel_bias", "bias"),
         TensorArg("global_bias", "bias"),
+        TensorArg("neighbor", "index", stays_on_host=True),
     ),
     normalize=normalize,
+    check_values=check_values,
     dense=dense,
     visible=visible,
     flops=flops,

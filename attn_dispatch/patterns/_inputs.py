@@ -59,7 +59,7 @@ def check_queries_and_keys(q: Tensor, k: Tensor) -> None:
         raise wrong("k", f"has {k.shape[1]} heads", expected)
 
 
-def lengths_on(device: torch.device, name: str, value: Any, most: int) -> Tensor:
+def lengths_on(device: torch.device, name: str, value: Any, most: int, least: int = 0) -> Tensor:
     """Lengths as the ops take them: validated if they are on the host, and never with a sync."""
     literal = not isinstance(value, Tensor)
     traced = torch.compiler.is_compiling()  # A graph keeps a list as a constant on the device.
@@ -79,8 +79,8 @@ def lengths_on(device: torch.device, name: str, value: Any, most: int) -> Tensor
         came = "is a CPU tensor, whose changes a CUDA graph would not see"
         raise wrong(name, came, f"one on {device}, or a list")
     values = lengths.flatten().tolist()
-    if outside := [length for length in values if not 0 <= length <= most]:
-        raise wrong(name, f"holds {outside[0]}", f"values from 0 to {most}")
+    if outside := [length for length in values if not least <= length <= most]:
+        raise wrong(name, f"holds {outside[0]}", f"values from {least} to {most}")
     return device_constant(values, device).view(lengths.shape).long()
 
 

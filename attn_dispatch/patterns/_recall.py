@@ -72,6 +72,9 @@ def _with_data(op: str, args: Any, options: dict[str, Any]) -> tuple[Any, Tensor
         text_len = _inputs.lengths_on(device, "text_len", options["text_len"], args.text_tokens)
         padding = _sample.text_padding(text_len, args.text_tokens, batch)
         return args._replace(text_len=text_len.view(-1)), padding, args.text_start
+    if op == "sliding_chunk_2d" and args.neighbor is not None:
+        neighbor = _inputs.lengths_on(device, "neighbor", options["neighbor"], 1, least=-1)
+        return args._replace(neighbor=neighbor), None, 0
     if op != "block_sparse":
         return args, None, 0
     args = args._replace(block_mask=options["block_mask"].view(args.block_mask.shape))

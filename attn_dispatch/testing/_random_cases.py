@@ -141,19 +141,26 @@ def _sliding_tile(rng: Random, make: Maker, head_size: int, std: float) -> Call:
     return sliding_tile.video(make, canvas, tile, window, order, **options)
 
 
+_IMAGE_MODES = ("chunk", "chunk", "exact", "cyclic")
+
+
 def _sliding_chunk_2d(rng: Random, make: Maker, head_size: int, std: float) -> Call:
-    window, mode = rng.choice((3, 7, 8)), rng.choice(("chunk", "chunk", "exact", "cyclic"))
+    window, mode = rng.choice((1, 2, 3, 4, 5, 7, 7, 8, 11, 12)), rng.choice(_IMAGE_MODES)
+    chunks = max(3, 24 // window)
     nx, ny = (
-        window * rng.randint(3, 4) if mode == "cyclic" else rng.randint(1, 4 * window + 1)
-        for _ in "xy"
+        window * rng.randint(3, chunks) if mode == "cyclic" else rng.randint(1, 33) for _ in "xy"
     )
     num_global, biases = rng.choice(
         ((0, ()), (1, ()), (rng.randint(1, 3), sliding_chunk_2d.BIASES))
     )
     options: Call = {"batch": rng.randint(1, 2), "head_size": head_size, "std": std, **_heads(rng)}
-    return sliding_chunk_2d.image(
+    call = sliding_chunk_2d.image(
         make, (nx, ny), window, mode, num_global=num_global, biases=biases, **options
     )
+    if mode != "exact" and rng.random() < 0.4:
+        offset = [rng.randint(-1, 1) for _ in "xy"]
+        call["neighbor"] = rng.choice((offset, make.ints(offset)))
+    return call
 
 
 # Few combinations, for the same reason as `_FORMATS`. Each pair of options meets in the last.

@@ -15,7 +15,8 @@ _OPS = {
     "sliding_tile": ("tiled", {"text_len", "text_first"}),
     "sliding_chunk_2d": (
         "tiled",
-        {"mode", "num_global", "rel_bias", "global_bias", "grad:rel_bias", "grad:global_bias"},
+        {"mode", "num_global", "neighbor"}
+        | {"rel_bias", "global_bias", "grad:rel_bias", "grad:global_bias"},
     ),
     "split_k": (
         "split_k",

@@ -112,9 +112,15 @@ def test_sliding_tile(make, order, canvas, text_first):
 
 
 @pytest.mark.parametrize(
-    ("mode", "grid"), [("chunk", (5, 7)), ("exact", (5, 7)), ("cyclic", (6, 8))]
+    ("mode", "grid", "neighbor"),
+    [
+        *(("chunk", (5, 7), neighbor) for neighbor in (None, (0, 0), (-1, 0), (1, -1))),
+        ("chunk", (1, 5), (1, 1)),
+        ("exact", (5, 7), None),
+        *(("cyclic", (6, 8), neighbor) for neighbor in (None, (-1, 1))),
+    ],
 )
-def test_sliding_chunk_2d(make, mode, grid):
+def test_sliding_chunk_2d(make, mode, grid, neighbor):
     w, biases = 2, sliding_chunk_2d.BIASES
     call = sliding_chunk_2d.image(
         make, grid, w, mode, heads=2, num_global=2, biases=biases, head_size=2
@@ -134,9 +140,13 @@ def test_sliding_chunk_2d(make, mode, grid):
         dx, dy = map(offset, divmod(i - 2, grid[1]), divmod(j - 2, grid[1]), grid)
         if dx is None or dy is None:
             return None
+        x, y = divmod(i - 2, grid[1])
+        chunk = ((x - dx) // w - x // w, (y - dy) // w - y // w)
+        if neighbor is not None and chunk not in ((0, 0), neighbor):
+            return None
         return float(call["rel_bias"][h, dx + 2 * w - 1, dy + 2 * w - 1])
 
-    assert_matches_loops("sliding_chunk_2d", call, bias_of)
+    assert_matches_loops("sliding_chunk_2d", call | {"neighbor": neighbor}, bias_of)
 
 
 @pytest.mark.parametrize("causal", [True, False])

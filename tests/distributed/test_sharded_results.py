@@ -109,6 +109,8 @@ def side_arguments():
     compare("block_sparse", named, {"q k v": 2, "block_mask": 2, "kv_block_sizes": 1})
     compare("sliding_chunk_2d", s.sliding_chunk_2d(), {"q k v": 0, "rel_bias": 1})
     compare("sliding_chunk_2d", s.sliding_chunk_2d(), {"rel_bias": 0}, output=R)
+    for neighbor, axis in (((1, -1), 1), (torch.tensor([0, 1]), 2)):
+        compare("sliding_chunk_2d", s.sliding_chunk_2d() | {"neighbor": neighbor}, {"q k v": axis})
     for text_len, axis in itertools.product((3, [3], [1, 5, 0, 2], None), (0, 2)):
         named = s.sliding_tile() | {"text_len": text_len, "window": (1, 3, 1)}
         compare("sliding_tile", named, {"q k v": axis})

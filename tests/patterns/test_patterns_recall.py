@@ -100,11 +100,14 @@ def test_a_query_with_nan_is_left_out_and_a_key_with_nan_shows():
         patterns.search_windows(q, k, canvas=(1, 4, 4), tile=(1, 1, 1), order="tile")
 
 
-@pytest.mark.parametrize("mode", ["chunk", "exact", "cyclic"])
-def test_sliding_chunk_2d_recall(mode, device):
+@pytest.mark.parametrize(
+    ("mode", "neighbor"), [("chunk", None), ("exact", None), ("cyclic", None), ("chunk", (-1, 1))]
+)
+def test_sliding_chunk_2d_recall(mode, neighbor, device):
     q, k = tensors(2 + 8 * 10, device)
-    options = {"grid": (8, 10), "window": 2, "mode": mode, "num_global": 2}
-    expected = exact("sliding_chunk_2d", q, k, options, {"window": 10, "mode": "chunk"})
+    options = {"grid": (8, 10), "window": 2, "mode": mode, "num_global": 2, "neighbor": neighbor}
+    everything = {"window": 10, "mode": "chunk", "neighbor": None}
+    expected = exact("sliding_chunk_2d", q, k, options, everything)
     torch.testing.assert_close(patterns.recall("sliding_chunk_2d", q, k, **options), expected)
 
 

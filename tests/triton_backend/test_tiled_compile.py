@@ -27,8 +27,8 @@ def tiles(canvas=(12, 16, 24), window=(1, 1, 3), text=0, **shape):
     return "sliding_tile", qkv(math.prod(canvas) + text, 128, torch.bfloat16, **shape), options
 
 
-def chunks(size=32, dtype=torch.float16, grid=(28, 28), window=7, num_global=1, mode="chunk"):
-    options = {"grid": grid, "window": window, "num_global": num_global, "mode": mode}
+def chunks(size=32, dtype=torch.float16, grid=(28, 28), window=7, num_global=1, **options):
+    options |= {"grid": grid, "window": window, "num_global": num_global}
     options["rel_bias"] = empty(2, 4 * window - 1, 4 * window - 1, dtype=torch.float32)
     options["global_bias"] = empty(2, num_global, dtype=torch.float32)
     return "sliding_chunk_2d", qkv(num_global + math.prod(grid), size, dtype), options
@@ -58,6 +58,8 @@ CALLS |= {
     "widest blocks": blocks(block_size=128, size=256),
     "fp32": blocks(size=64, dtype=torch.float32),
 }
+CALLS |= {"patches": chunks(window=3, mode="exact"), "neighbor": chunks(neighbor=(1, -1))}
+TARGETS += [(name, card) for name in ("patches", "neighbor") for card in ("sm_90", "gfx942")]
 TARGETS += [("widest fp32", card) for card in ("sm_86", "sm_120")]
 TARGETS += [("sliding_tile", card) for card in ("sm_89", "sm_100", "sm_120")]
 TARGETS += [
@@ -98,7 +100,10 @@ def test_main_loops_use_tensor_cores_and_asynchronous_loads(name, architecture, 
         ("block_sparse", blocks(1025, heads=1, kv_heads=1)),
         ("sliding_tile", tiles((7, 17, 32), [(1, 3, 1), (2, 1, 4)], text=16, batch=2)),
         ("sliding_chunk_2d", chunks(grid=(32, 24), window=8, num_global=16, mode="cyclic")),
-        ("sliding_chunk_2d", chunks(24, grid=(1, 5), window=1, mode="exact")),
+        ("sliding_chunk_2d", chunks(24, grid=(1, 16), window=16, mode="exact")),
+        ("patches", chunks(24, grid=(1, 5), window=1)),
+        ("patches", chunks(grid=(9, 9), window=3, num_global=16, mode="cyclic")),
+        *(("neighbor", chunks(neighbor=offset)) for offset in ((0, 0), (-1, 1), (0, -1), (1, 0))),
     ],
 )
 def test_new_sizes_windows_and_modes_compile_nothing(name, other):

@@ -5,6 +5,8 @@ import math
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 import attn_dispatch as ad
 from attn_dispatch._contract import checks
@@ -15,7 +17,14 @@ from attn_dispatch.testing._verify import Trial
 from attn_dispatch.testing.cases.block_sparse import with_valid_sizes
 from attn_dispatch.testing.cases.sliding_chunk_2d import BIASES, image
 from attn_dispatch.testing.cases.sliding_tile import video
-from attn_dispatch_triton.tiled import block_sparse, chunk_bias_gradient, driver, sliding_chunk_2d
+from attn_dispatch_triton.tiled import (
+    block_sparse,
+    chunk_bias_gradient,
+    chunk_neighbor,
+    driver,
+    sliding_chunk_2d,
+)
+from attn_dispatch_triton.tiled.schedule import divide, hidden, reciprocal_of, revealed
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -147,6 +156,35 @@ def test_biases_on_a_single_row_or_column(grid):
 def test_every_head_reads_the_corners_of_its_own_bias():
     options = {"heads": 2, "biases": BIASES[:1], "head_size": 16}
     check("sliding_chunk_2d", lambda make: image(make, (2, 2), 1, **options))
+
+
+def test_a_neighbor_on_the_device_is_loaded_and_clamped(monkeypatch):
+    def as_on_a_gpu(neighbor):
+        return chunk_neighbor.Offset(neighbor_stride=2), (9 * neighbor).repeat_interleave(2).to(
+            DEVICE
+        )
+
+    monkeypatch.setattr(chunk_neighbor, "for_launch", as_on_a_gpu)
+    options = {"biases": BIASES[:1], "head_size": 16}
+    check(
+        "sliding_chunk_2d", lambda make: image(make, (4, 3), 2, **options) | {"neighbor": (1, -1)}
+    )
+
+
+@triton.jit
+def _quotients(numbers, quotients, divisor):
+    lane = tl.arange(0, 8)
+    tl.store(quotients + lane, divide(tl.load(numbers + lane), *revealed(divisor))[0])
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 641, 2**16 + 1, 2**29 - 1, 2**29])
+def test_division_by_multiplying_is_exact_up_to_31_bits(divisor):
+    last = (2**31 - 1) // divisor * divisor
+    numbers = [0, 1, divisor - 1, divisor, last - 1, last, 2**31 - 2, 2**31 - 1]
+    given = torch.tensor(numbers, dtype=torch.int32, device=DEVICE)
+    quotients = torch.empty_like(given)
+    _quotients[(1,)](given, quotients, hidden((divisor, reciprocal_of(divisor))))
+    assert quotients.tolist() == [number // divisor for number in numbers]
 
 
 def test_bias_gradients_are_summed_over_splits(monkeypatch):

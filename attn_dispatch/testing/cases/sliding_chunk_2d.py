@@ -46,6 +46,25 @@ def _forbidding_bias(make: Maker) -> dict[str, Any]:
     return call
 
 
+def _shifted(make: Maker) -> dict[str, Any]:
+    # A column of a table: neither contiguous nor aligned.
+    neighbor = make.ints([[0, 0 if make.second else 1], [0, -1]])[:, 1]
+    return image(make, (5, 7), 3, heads=2, kv_heads=1, num_global=2, biases=BIASES) | {
+        "neighbor": neighbor
+    }
+
+
+def _neighbors() -> Iterator[Case]:
+    def case(name: str, offset: tuple[int, int], *shape: Any, **options: Any) -> Case:
+        return Case(name, lambda m: image(m, *shape, **options) | {"neighbor": offset}, (HALF,))
+
+    yield Case("neighbor", _shifted, quick=True, replay=True)
+    yield case("neighbor_ragged", (0, 1), (10, 13), 9)
+    yield case("neighbor_cyclic", (-1, 1), (6, 6), 2, "cyclic", biases=BIASES[:1])
+    yield case("neighbor_itself", (0, 0), (4, 7), 4, num_global=1, biases=BIASES)
+    yield case("neighbor_off_grid", (-1, 0), (3, 9), 4)
+
+
 def cases() -> Iterator[Case]:
     yield from shared_cases(_small, 256)
     yield Case("ragged", lambda m: image(m, (13, 17), 4), (HALF, BRAIN))
@@ -61,6 +80,10 @@ def cases() -> Iterator[Case]:
         "global_bias_alone", lambda m: image(m, (4, 7), 2, num_global=1, biases=BIASES[1:]), (HALF,)
     )
     yield Case("forbidding_bias", _forbidding_bias, (HALF,))
+    yield from _neighbors()
+    yield Case("exact_globals", lambda m: image(m, (2, 37), 1, "exact", num_global=3), (HALF,))
+    yield Case("exact_column", lambda m: image(m, (70, 1), 2, "exact"), (HALF,))
+    yield Case("exact_window_12", lambda m: image(m, (2, 30), 12, "exact"), (HALF,))
     yield Case("window_1", lambda m: image(m, (3, 5), 1), (HALF,))
     yield Case("window_12", lambda m: image(m, (12, 26), 12), (HALF,))
     yield Case("window_past_grid", lambda m: image(m, (3, 5), 7), (HALF,))

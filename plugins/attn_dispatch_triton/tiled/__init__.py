@@ -46,7 +46,8 @@ _OPS = {
     "block_sparse": ({"kv_block_sizes", "block_size"}, _block_sparse_objections),
     "sliding_tile": ({"text_len", "text_first"}, _length_objections),
     "sliding_chunk_2d": (
-        {"mode", "num_global", "rel_bias", "global_bias", "grad:rel_bias", "grad:global_bias"},
+        {"mode", "num_global", "neighbor"}
+        | {"rel_bias", "global_bias", "grad:rel_bias", "grad:global_bias"},
         _sliding_chunk_objections,
     ),
 }

@@ -10,7 +10,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from attn_dispatch_triton.tiled.schedule import revealed
+from attn_dispatch_triton.tiled.schedule import divide, program_place, revealed
 from attn_dispatch_triton.tiled.tiles import (
     LOG2_E,
     channels_of,
@@ -92,8 +92,7 @@ def _walk(
         if S.bias is not None:
             scores += bias
         scores -= lse
-        if S.bias is None and not S.transposed:
-            scores = masked(scores, visit)
+        scores = masked(S, scores, walk, step, visit, S.bias is None and not S.transposed)
         weights = weights_of(scores, score_side.shape[1])
         grad_weights = tl.dot(owned[1], value_side.T, input_precision=PRECISION)
         if S.transposed:
@@ -121,7 +120,7 @@ def _walk(
     return sums
 
 
-@triton.jit(do_not_specialize_on_alignment=["lse", "grad_lse"])
+@triton.jit(do_not_specialize_on_alignment=["lse", "grad_lse", "second_table"])
 def tiled_backward_queries(
     q,
     k,
@@ -138,6 +137,7 @@ def tiled_backward_queries(
     k_descriptor,
     v_descriptor,
     strides,
+    programs,
     sizes,
     geometry,
     scale,
@@ -147,9 +147,9 @@ def tiled_backward_queries(
     PRECISION: tl.constexpr,
 ):
     """Write dq, and the statistics that the later passes read."""
-    tiles, heads, group, queries, width, partial_rows, has_grad_lse = revealed(sizes)
-    tile, matrix = tl.program_id(0) % tiles, tl.program_id(0) // tiles
-    batch, head = matrix // heads, matrix % heads
+    _heads, group, by_group, queries, width, partial_rows, has_grad_lse = revealed(sizes)
+    matrix, batch, head, tile = program_place(programs)
+    kv_head = divide(head, group, by_group)[0]
     channels = channels_of(width, PADDED, ALIGN)
     tables = (first_table, second_table)
     rows = S.own(S, geometry, tables, batch, head, tile)
@@ -175,8 +175,8 @@ def tiled_backward_queries(
     tl.store(statistics - 1, 0.0, tile == 0)
 
     planes = (
-        plane_of(k, strides[1], batch, head // group, channels, ALIGN),
-        plane_of(v, strides[2], batch, head // group, channels, ALIGN),
+        plane_of(k, strides[1], batch, kv_head, channels, ALIGN),
+        plane_of(v, strides[2], batch, kv_head, channels, ALIGN),
     )
     zeros = tl.full((S.rows, PADDED), 0, tl.float32)
     q_sum, _ = _walk(
@@ -201,7 +201,7 @@ def tiled_backward_queries(
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["second_table"])
 def tiled_backward_keys(
     q,
     k,
@@ -216,6 +216,7 @@ def tiled_backward_keys(
     q_descriptor,
     grad_out_descriptor,
     strides,
+    programs,
     sizes,
     geometry,
     scale,
@@ -225,9 +226,8 @@ def tiled_backward_keys(
     PRECISION: tl.constexpr,
 ):
     """Write dk and dv, summed over the query heads of a group."""
-    tiles, heads, group, queries, width, partial_rows = revealed(sizes)
-    tile, matrix = tl.program_id(0) % tiles, tl.program_id(0) // tiles
-    batch, kv_head = matrix // (heads // group), matrix % (heads // group)
+    heads, group, _by_group, queries, width, partial_rows = revealed(sizes)
+    matrix, batch, kv_head, tile = program_place(programs)
     channels = channels_of(width, PADDED, ALIGN)
     tables = (first_table, second_table)
     rows = S.own(S, geometry, tables, batch, kv_head * group, tile)

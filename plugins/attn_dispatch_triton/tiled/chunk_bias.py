@@ -16,9 +16,10 @@ from torch import Tensor
 
 from attn_dispatch.plugin import Problem, SlidingChunk2dArgs
 from attn_dispatch_triton.launch import Launch
+from attn_dispatch_triton.tiled.chunk_window import uses_patches
 from attn_dispatch_triton.tiled.schedule import hidden, revealed
 from attn_dispatch_triton.tiled.tiles import LOG2_E
-from attn_dispatch_triton.tiled.tiling import LONGEST_STEP
+from attn_dispatch_triton.tiled.tiling import LONGEST_STEP, MOST_ROWS
 
 # A finite bias stays finite in base-2 units, and above the forward's starting maximum.
 LOWEST_BIAS = tl.constexpr(-1e38)
@@ -83,7 +84,9 @@ def ptx_gather(cells, index, direction):
 
 
 def needs_table(args: SlidingChunk2dArgs) -> bool:
-    return args.mode == "exact" or args.rel_bias is not None or args.global_bias is not None
+    if args.rel_bias is not None or args.global_bias is not None:
+        return True
+    return args.mode == "exact" and not uses_patches(args)
 
 
 def table_stride(args: SlidingChunk2dArgs) -> int:
@@ -91,8 +94,8 @@ def table_stride(args: SlidingChunk2dArgs) -> int:
 
 
 def margin(args: SlidingChunk2dArgs) -> int:
-    """Unwritten cells before and after the tables, so that a step's overhang stays in bounds."""
-    return (LONGEST_STEP + 1) * 4 * args.window
+    """Unwritten cells before and after the tables, for the overhang of a step and of a patch."""
+    return (LONGEST_STEP + 1 + MOST_ROWS) * 4 * args.window
 
 
 def bias_strides(*biases: Tensor | None) -> tuple[tuple[int, ...], ...]:

@@ -13,15 +13,16 @@ from torch import Tensor
 from attn_dispatch.plugin import Problem, SlidingChunk2dArgs
 from attn_dispatch_triton.launch import Launch
 from attn_dispatch_triton.limits import dot_precision
+from attn_dispatch_triton.tiled import chunk_neighbor
 from attn_dispatch_triton.tiled.backward import statistics_of, weights_of
 from attn_dispatch_triton.tiled.chunk_bias import bias_strides, half_of, margin, table_stride
 from attn_dispatch_triton.tiled.driver import layout_arguments, width
 from attn_dispatch_triton.tiled.schedule import hidden, revealed
 from attn_dispatch_triton.tiled.tiles import LOG2_E, channels_of, load_rows, plane_of
-from attn_dispatch_triton.tiled.tiling import Stage, choose_tiling
+from attn_dispatch_triton.tiled.tiling import Stage, Walk, choose_tiling
 
 TERMS_PER_STEP = 1024
-PROGRAMS_PER_MULTIPROCESSOR = 12
+WARPS_PER_MULTIPROCESSOR = 48
 
 
 @triton.jit
@@ -31,7 +32,7 @@ def _wrapped(position, size, cyclic):
     return wrapped, (wrapped == position) | (cyclic != 0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["neighbor"])
 def sum_score_gradients(
     q,
     k,
@@ -39,10 +40,12 @@ def sum_score_gradients(
     grad_out,
     statistics,
     table,
+    neighbor,
     sums,
     strides,
     sizes,
     geometry,
+    offset,
     scale,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
@@ -53,7 +56,8 @@ def sum_score_gradients(
     """Sum one tile of score gradients over many chunks and images, in registers.
 
     The neighbourhood is not cut at borders here, so a row and slot have the same bias in every
-    chunk. `sums` is `[H, splits, rows, slots]`.
+    chunk. With `neighbor` it is two chunks, one after the other. `sums` is
+    `[H, splits, rows, slots]`.
     """
     heads, group, width, splits, share, slots, area, images = revealed(sizes)
     nx, ny, w, cyclic, num_global, margin, table_stride = revealed(geometry)
@@ -69,8 +73,16 @@ def sum_score_gradients(
     # Positions from the chunk's corner. Global keys take the corner, which is always on the grid.
     is_global = slot >= area
     row_x, row_y = row // w, row % w
-    slot_x = tl.where(is_global, 0, slot // (3 * w) - w)
-    slot_y = tl.where(is_global, 0, slot % (3 * w) - w)
+    is_slot = slot < slots
+    if offset is None:
+        slot_x, slot_y = slot // (3 * w) - w, slot % (3 * w) - w
+    else:
+        dx, dy = chunk_neighbor.offset_of(neighbor, *revealed(offset))
+        is_far = slot >= w * w
+        slot_x = slot // w + tl.where(is_far, (dx - 1) * w, 0)
+        slot_y = slot % w + tl.where(is_far, dy * w, 0)
+        is_slot &= (slot < w * w) | is_global | ((dx | dy) != 0)
+    slot_x, slot_y = tl.where(is_global, 0, slot_x), tl.where(is_global, 0, slot_y)
     span = 4 * w - 1
     cell = (row_x * span + row_y)[:, None] - (slot_x * span + slot_y)[None, :] + span * span // 2
     cell = tl.where(is_global[None, :], span * span + num_global - 1 - (slot[None, :] - area), cell)
@@ -90,7 +102,7 @@ def sum_score_gradients(
         key_x, on_x = _wrapped(x + slot_x, nx, cyclic)
         key_y, on_y = _wrapped(y + slot_y, ny, cyclic)
         key = tl.where(is_global, slot - area, num_global + key_x * ny + key_y)
-        has_key = on_x & on_y & (slot < slots)
+        has_key = on_x & on_y & is_slot
         masked_bias = tl.where(has_key[None, :], bias, float("-inf"))
         first = chunk * images
         end = tl.where(tl.max(has_key.to(tl.int32)) > 0, tl.minimum(stop - first, images), 0)
@@ -113,8 +125,8 @@ def sum_score_gradients(
     tl.store(sums, total, wanted)
 
 
-@triton.jit
-def fold_sums(sums, grad_rel, grad_global, strides, sizes, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize_on_alignment=["neighbor"])
+def fold_sums(sums, neighbor, grad_rel, grad_global, strides, sizes, offset, BLOCK: tl.constexpr):
     """Add up all the sums that belong to one bias."""
     w, splits, slots, area, rel_cells, cells = revealed(sizes)
     head, cell = (tl.program_id(0) // cells).to(tl.int64), tl.program_id(0) % cells
@@ -128,7 +140,14 @@ def fold_sums(sums, grad_rel, grad_global, strides, sizes, BLOCK: tl.constexpr):
         term = first + tl.arange(0, BLOCK)
         slot_x, slot_y = term // w % w + 3 * w - 1 - x, term % w + 3 * w - 1 - y
         near = (tl.minimum(slot_x, slot_y) >= 0) & (tl.maximum(slot_x, slot_y) < 3 * w)
-        slot = tl.where(token >= 0, area + token, slot_x * 3 * w + slot_y)
+        if offset is None:
+            slot = slot_x * 3 * w + slot_y
+        else:
+            dx, dy = chunk_neighbor.offset_of(neighbor, *revealed(offset))
+            is_own = (slot_x // w == 1) & (slot_y // w == 1)
+            near &= is_own | ((slot_x // w == 1 + dx) & (slot_y // w == 1 + dy))
+            slot = tl.where(is_own, 0, w * w) + slot_x % w * w + slot_y % w
+        slot = tl.where(token >= 0, area + token, slot)
         wanted = (near | (token >= 0)) & (term < terms)
         total += tl.load(sums + term.to(tl.int64) * slots + slot, wanted, other=0.0)
 
@@ -155,17 +174,19 @@ def _gradient_launches(
     problem: Problem,
     args: SlidingChunk2dArgs,
     inputs: Sequence[Tensor],
+    offset: chunk_neighbor.Offset,
     grad_rel: Tensor | None,
     grad_global: Tensor | None,
 ) -> tuple[Launch, Launch, tuple[int, ...]]:
     (batch, heads, _, _), (nx, ny), w = args.q.shape, args.grid, args.window
-    area, rel_cells = (0, 0) if grad_rel is None else (9 * w * w, (4 * w - 1) ** 2)
+    seen, codes = (9, None) if args.neighbor is None else (2, hidden(offset))
+    area, rel_cells = (0, 0) if grad_rel is None else (seen * w * w, (4 * w - 1) ** 2)
     global_cells = 0 if grad_global is None else args.num_global
     slots, cells = area + global_cells, rel_cells + global_cells
-    tiling = choose_tiling(problem, Stage.BIAS)
+    tiling = choose_tiling(problem, Stage.BIAS, walk=Walk(tokens=w * w))
     tiles = heads * -(-w * w // tiling.rows) * -(-slots // tiling.step)
     chunks = -(-nx // w) * -(-ny // w)
-    programs = PROGRAMS_PER_MULTIPROCESSOR * problem.device.multiprocessors
+    programs = WARPS_PER_MULTIPROCESSOR // tiling.warps * problem.device.multiprocessors
     share = _share(batch, chunks, max(1, programs // tiles))
     splits = -(-batch * chunks // share)
     group = heads // args.k.shape[1]
@@ -177,6 +198,7 @@ def _gradient_launches(
         geometry=hidden(
             (nx, ny, w, args.mode == "cyclic", args.num_global, margin(args), table_stride(args))
         ),
+        offset=codes,
         scale=args.scale,
         ROWS=tiling.rows,
         STEP=tiling.step,
@@ -188,6 +210,7 @@ def _gradient_launches(
         (heads * cells,),
         strides=bias_strides(grad_rel, grad_global),
         sizes=hidden((w, splits, slots, area, rel_cells, cells)),
+        offset=codes,
         BLOCK=TERMS_PER_STEP,
     )
     return summing, folding, (heads, splits, w * w, slots)
@@ -205,10 +228,11 @@ def write_gradients(
     if biases[0] is None and biases[1] is None:
         return
     strided = inputs[:4]
-    key = (write_gradients, dot_precision(problem), *grads, *[t.stride() for t in strided])
+    offset, neighbor = chunk_neighbor.for_launch(args.neighbor)
+    key = (write_gradients, dot_precision(problem), offset, *grads, *[t.stride() for t in strided])
     if key not in problem.memo:
-        problem.memo[key] = _gradient_launches(problem, args, strided, *biases)
+        problem.memo[key] = _gradient_launches(problem, args, strided, offset, *biases)
     summing, folding, shape = problem.memo[key]
     sums = inputs[-1].new_empty(shape)
-    summing(*inputs, filled, sums)
-    folding(sums, *biases)
+    summing(*inputs, filled, neighbor, sums)
+    folding(sums, neighbor, *biases)

@@ -1,10 +1,14 @@
-"""Cuts a window that is larger than the grid, since tables and workspaces grow with it."""
+"""What the size of sliding_chunk_2d's window decides. Nothing here imports Triton."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
 from attn_dispatch.plugin import SlidingChunk2dArgs
+
+# Around a patch. Its columns are the bits of a word, which is also shifted by their number.
+WIDEST_RECTANGLE = 31
+SQUARE_SIDE = 8  # of a patch of 64 tokens
 
 
 def centre(rel_bias: Tensor, window: int) -> Tensor:
@@ -14,8 +18,17 @@ def centre(rel_bias: Tensor, window: int) -> Tensor:
 
 
 def within_grid(args: SlidingChunk2dArgs) -> SlidingChunk2dArgs:
-    """The same attention, with a window no larger than the grid's longer side."""
+    """The same attention with the window cut to the grid, since workspaces grow with it."""
     window = max(args.grid)
     if args.window <= window or args.rel_bias is None:  # without a bias, it comes cut
         return args
     return args._replace(window=window, rel_bias=centre(args.rel_bias, window))
+
+
+def uses_patches(args: SlidingChunk2dArgs) -> bool:
+    """Whether patches take fewer steps than single chunks."""
+    if args.neighbor is not None:
+        return False
+    if args.mode == "exact":
+        return SQUARE_SIDE + 2 * args.window <= WIDEST_RECTANGLE
+    return 2 * args.window**2 <= SQUARE_SIDE**2

@@ -15,7 +15,7 @@ from attn_dispatch_triton.limits import dot_precision
 from attn_dispatch_triton.tiled.backward import tiled_backward_keys, tiled_backward_queries
 from attn_dispatch_triton.tiled.forward import tiled_forward
 from attn_dispatch_triton.tiled.partials import MOST_PARTS, merge_outputs, sum_gradients
-from attn_dispatch_triton.tiled.schedule import Schedule, hidden
+from attn_dispatch_triton.tiled.schedule import Schedule, hidden, program_layout, reciprocal_of
 from attn_dispatch_triton.tiled.tiling import Stage, Tiling, padded_head_size
 
 # A smaller scale may round to zero in fp32.
@@ -131,11 +131,13 @@ def _prepare(
         batch, heads, queries, _ = problem.args.q.shape
         kv_heads = problem.args.k.shape[1]
         partial_rows = work.parts * work.shared_rows
-        sizes = (work.tiles, heads, heads // kv_heads, queries, width(problem), partial_rows)
+        group, owners = heads // kv_heads, kv_heads if work.schedule.transposed else heads
+        sizes = (heads, group, reciprocal_of(group), queries, width(problem), partial_rows)
         launch = Launch(
             kernel,
-            (batch * (kv_heads if work.schedule.transposed else heads) * work.tiles,),
+            (batch * owners * work.tiles,),
             **layout_arguments(problem, strided),
+            programs=program_layout(work.tiles, owners),
             sizes=hidden((*sizes, *flags)),
             geometry=hidden(work.geometry),
             scale=problem.args.scale,

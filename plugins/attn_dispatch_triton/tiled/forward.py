@@ -7,7 +7,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from attn_dispatch_triton.tiled.schedule import revealed
+from attn_dispatch_triton.tiled.schedule import divide, program_place, revealed
 from attn_dispatch_triton.tiled.tiles import (
     LN_2,
     LOG2_E,
@@ -50,12 +50,14 @@ def _attend(
         scores = tl.dot(q_tile, k_tile.T, input_precision=PRECISION)
         if POSITIVE and S.bias is None:
             # A positive factor keeps the maximum in place, so it can wait for a fused multiply-add.
-            scores = masked(scores, visit)
+            scores = masked(S, scores, walk, step, visit, True)
             new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
             weights = tl.exp2(scores * factor - new_peak[:, None])
         else:
             scores *= factor
-            scores = masked(scores, visit) if S.bias is None else scores + bias
+            if S.bias is not None:
+                scores += bias
+            scores = masked(S, scores, walk, step, visit, S.bias is None)
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             weights = tl.exp2(scores - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
@@ -84,7 +86,7 @@ def _attend(
     return state
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["second_table"])
 def tiled_forward(
     q,
     k,
@@ -98,6 +100,7 @@ def tiled_forward(
     k_descriptor,
     v_descriptor,
     strides,
+    programs,
     sizes,
     geometry,
     scale,
@@ -107,12 +110,12 @@ def tiled_forward(
     PRECISION: tl.constexpr,
     POSITIVE: tl.constexpr,
 ):
-    tiles, heads, group, queries, width, partial_rows = revealed(sizes)
-    tile, matrix = tl.program_id(0) % tiles, tl.program_id(0) // tiles
-    batch, head = matrix // heads, matrix % heads
+    _heads, group, by_group, queries, width, partial_rows = revealed(sizes)
+    matrix, batch, head, tile = program_place(programs)
+    kv_head = divide(head, group, by_group)[0]
     channels = channels_of(width, PADDED, ALIGN)
-    keys = plane_of(k, strides[1], batch, head // group, channels, ALIGN)
-    values = plane_of(v, strides[2], batch, head // group, channels, ALIGN)
+    keys = plane_of(k, strides[1], batch, kv_head, channels, ALIGN)
+    values = plane_of(v, strides[2], batch, kv_head, channels, ALIGN)
     tables = (first_table, second_table)
     rows = S.own(S, geometry, tables, batch, head, tile)
     q_plane = plane_of(q, strides[0], batch, head, channels, ALIGN)

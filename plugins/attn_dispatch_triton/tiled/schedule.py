@@ -52,6 +52,8 @@ class Schedule:
     - `visit(S, walk, cursor, step)` gives a Visit.
     - `bias(S, walk, step)`, if there is one, gives `[rows, step]` terms in base-2 units. For
       keys they include the mask, as -inf.
+    - `mask(S, walk, step, scores)`, if there is one, gives the scores with -inf where a row does
+      not see a token, or the token is not valid. There the bias may be anything.
     """
 
     own: Any
@@ -62,6 +64,7 @@ class Schedule:
     transposed: bool
     threads: int
     bias: Any = None
+    mask: Any = None
     then: Schedule | None = None  # a second walk for the same rows, without tensor descriptors
     shares_rows: bool = False  # whether Rows.partial is ever set
     pools_tiles: bool = False  # whether the op's tiles that walk alike fill programs together
@@ -103,3 +106,33 @@ def hidden(values: Iterable[int]) -> tuple[int, ...]:
 @triton.jit
 def revealed(codes):
     return [(code >> 1) - tl.full((), 1, tl.int32) for code in codes]
+
+
+def reciprocal_of(divisor: int) -> int:
+    """What `divide` multiplies and shifts by, in one integer that always needs 64 bits."""
+    shift = (max(divisor, 1) - 1).bit_length()
+    return (shift + 1 << 32) + -(-(1 << 31 + shift) // max(divisor, 1))
+
+
+@triton.jit
+def divide(number, divisor, reciprocal):
+    """Quotient and remainder for a number that is not negative.
+
+    A true division takes 25 dependent instructions, and a short walk would wait for ten of them.
+    """
+    product = tl.umulhi(number.to(tl.uint32) << 1, reciprocal.to(tl.uint32))
+    quotient = (product >> ((reciprocal >> 32) - 1).to(tl.uint32)).to(tl.int32)
+    return quotient, number - quotient * divisor
+
+
+@triton.jit
+def program_place(layout):
+    """This program's matrix, batch entry, head and tile, from what `program_layout` gives."""
+    tiles, by_tiles, heads, by_heads = revealed(layout)
+    matrix, tile = divide(tl.program_id(0), tiles, by_tiles)
+    batch, head = divide(matrix, heads, by_heads)
+    return matrix, batch, head, tile
+
+
+def program_layout(tiles: int, heads: int) -> tuple[int, ...]:
+    return hidden((tiles, reciprocal_of(tiles), heads, reciprocal_of(heads)))

@@ -93,8 +93,12 @@ def fetch(plane, descriptor, visit):
 
 
 @triton.jit
-def masked(scores, visit):
-    # A real branch, the same for all threads: interior tiles skip the comparisons.
-    if visit.edge:
-        scores = tl.where(visit.valid[None, :], scores, float("-inf"))
+def masked(S: tl.constexpr, scores, walk, step, visit, EDGES: tl.constexpr):
+    """Applies the schedule's own mask, or failing that, with EDGES, hides what is not valid."""
+    if S.mask is not None:
+        scores = S.mask(S, walk, step, scores)
+    elif EDGES:  # noqa: SIM102
+        # A real branch, the same for all threads: interior tiles skip the comparisons.
+        if visit.edge:
+            scores = tl.where(visit.valid[None, :], scores, float("-inf"))
     return scores

@@ -10,6 +10,7 @@ from attn_dispatch_triton.limits import has_tensor_memory
 
 SMALLEST_DOT = 16
 LONGEST_STEP = 128
+MOST_ROWS = 128
 
 
 class Stage(enum.IntEnum):
@@ -41,10 +42,14 @@ _HALF = {
     128: (Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2)),
     256: (Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 64, 8, 2)),
 }
-# A bias tile takes as many registers as the scores.
+# A bias tile takes as many registers as the scores. At head size 64, a mask would spill too.
 _HALF_BIASED = {
     32: (Tiling(64, 32, 4, 3, 80), Tiling(64, 32, 4, 3, 96), Tiling(64, 32, 4, 3, 128)),
     64: (Tiling(64, 32, 4, 3, 128), Tiling(64, 32, 4, 3, 128), Tiling(64, 32, 4, 3, 168)),
+}
+# A walk of a few steps waits mostly for its first loads, so it gains from more programs still.
+_HALF_SHORT = {
+    32: (Tiling(64, 64, 4, 1, 80), Tiling(64, 32, 4, 3, 80), Tiling(64, 32, 4, 3, 128)),
 }
 # Where 128 tokens walk together.
 _HALF_WIDE = {
@@ -60,11 +65,20 @@ _SINGLE = {
 }
 
 
+class Walk(NamedTuple):
+    """What is unusual about an op's walk."""
+
+    biased: bool = False
+    masked: bool = False
+    short: bool = False
+    tokens: int = MOST_ROWS  # at most this many share it
+
+
 def padded_head_size(head_size: int) -> int:
     return max(SMALLEST_DOT, 1 << (head_size - 1).bit_length())
 
 
-def _fastest(problem: Problem, stage: Stage, span: int, biased: bool) -> Tiling:
+def _fastest(problem: Problem, stage: Stage, span: int, walk: Walk) -> Tiling:
     size = max(32, padded_head_size(problem.head_size))
     single = problem.dtype.itemsize == 4
     hopper = problem.device.architecture == "sm_90"
@@ -74,10 +88,15 @@ def _fastest(problem: Problem, stage: Stage, span: int, biased: bool) -> Tiling:
         if stage is Stage.KEYS and size > 32 and has_tensor_memory(problem.device):
             # The sums of four split products would overflow it. Those of fewer rows use registers.
             tiling = tiling._replace(rows=min(tiling.rows, 32))
+    elif walk.tokens <= (16 if stage is Stage.BIAS else 32) and size <= 64:
+        rows = 16 if walk.tokens <= 16 else 32
+        tiling = Tiling(rows, rows if walk.short else 32, rows // 16, 2)
     elif stage is Stage.BIAS:
         tiling = Tiling(64, 64, 4, 3, 168) if size == 32 else Tiling(64, 64, 4, 2)
-    elif biased and size in _HALF_BIASED:
+    elif (walk.biased and size in _HALF_BIASED) or (walk.masked and size == 64):
         tiling = _HALF_BIASED[size][stage]
+    elif walk.short and hopper and size in _HALF_SHORT:
+        tiling = _HALF_SHORT[size][stage]
     elif span % 128 == 0 and size in _HALF_WIDE:
         tiling = _HALF_WIDE[size][stage]
         # The addresses of a longer step would spill.
@@ -98,9 +117,11 @@ def _shared_bytes(problem: Problem, stage: Stage, tiling: Tiling) -> int:
     return tokens * padded_head_size(problem.head_size) * problem.dtype.itemsize + 3072
 
 
-def choose_tiling(problem: Problem, stage: Stage, span: int = 1, *, biased: bool = False) -> Tiling:
+def choose_tiling(
+    problem: Problem, stage: Stage, span: int = 1, walk: Walk | None = None
+) -> Tiling:
     """`span` is the size of the regular blocks whose tokens walk together, if there are any."""
-    tiling = _fastest(problem, stage, span, biased)
+    tiling = _fastest(problem, stage, span, walk or Walk())
     while 0 < problem.device.shared_memory < _shared_bytes(problem, stage, tiling):
         if tiling.stages > 2:
             tiling = tiling._replace(stages=tiling.stages - 1)
