@@ -149,6 +149,11 @@ def _sliding_chunk() -> Iterator[Bar]:
             yield Bar(op, name, mode, AUTO, "speed", limit, wl.FLEX_ORDERS)
     for mode in (FORWARD, TRAIN):
         yield Bar(op, "vil-biased", mode, AUTO, "time", 1.5, baseline="vil")
+        yield Bar(op, "vil-neighbor", mode, AUTO, "time", 0.5, baseline="vil")
+    yield Bar(op, "vil-neighbor-replayed", TRAIN_REPLAY, AUTO, "time", 0.5, baseline="vil-replayed")
+    # Four times the rate of a program for each chunk, which takes 0.92 and 2.93 ms on an H200.
+    for mode, rate in ((FORWARD, 20.6), (TRAIN, 22.6)):
+        yield Bar(op, "small-window", mode, AUTO, "rate", rate)
 
 
 def _split_k() -> Iterator[Bar]:

@@ -207,7 +207,10 @@ class SlidingTile(Shape):
 
 @dataclass(frozen=True)
 class SlidingChunk(Shape):
-    """Mode "chunk". `biases` adds the relative bias, and the global one if it has tokens."""
+    """`biases` adds the relative bias, and the global one if it has tokens.
+
+    `shifted` gives `neighbor=(0, 1)`: a side, which has more keys on the grid than a corner.
+    """
 
     spec = sliding_chunk_2d.SPEC
 
@@ -215,11 +218,14 @@ class SlidingChunk(Shape):
     window: int = 7
     num_global: int = 0
     biases: bool = False
+    mode: str = "chunk"
+    shifted: bool = False
 
     def _draw(self, draw: Draw) -> Inputs:
         tokens = self.num_global + math.prod(self.grid)
         inputs = draw.qkv(self.batch, self.heads, tokens, self.head_size)
         inputs.update(grid=self.grid, window=self.window, num_global=self.num_global)
+        inputs.update(mode=self.mode, neighbor=(0, 1) if self.shifted else None)
         if self.biases:
             inputs["rel_bias"] = draw.normal(self.heads, 4 * self.window - 1, 4 * self.window - 1)
             if self.num_global:

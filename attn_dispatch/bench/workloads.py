@@ -180,6 +180,12 @@ _VIL = Workload(
     SlidingChunk(batch=64, heads=3, head_size=32, grid=(56, 56), window=7),
     (*FLEX_ORDERS, NO_OP),
 )
+_VIL_NEIGHBOR = _VIL.variant("neighbor", _VIL.peers, shifted=True)
+_SMALL_WINDOW = Workload(
+    "small-window",
+    SlidingChunk(batch=64, heads=4, head_size=32, grid=(56, 56), window=3, mode="exact"),
+    ("flex", NO_OP),
+)
 _SLIDING_CHUNK = (
     Workload(
         "fp32",
@@ -193,6 +199,15 @@ _SLIDING_CHUNK = (
         (*FLEX_ORDERS, *BLOCK_LISTS),
     ),
     _VIL.variant("biased", dtype="fp16", num_global=1, biases=True),
+    _VIL_NEIGHBOR,
+    _VIL_NEIGHBOR.variant("biased", dtype="fp16", num_global=1, biases=True),
+    # A slow host takes longer over a training step with `neighbor` than the GPU does.
+    *(
+        Workload(f"{workload.name}-replayed", workload.shape, modes=(TRAIN_REPLAY,))
+        for workload in (_VIL, _VIL_NEIGHBOR)
+    ),
+    _SMALL_WINDOW,
+    _SMALL_WINDOW.variant("chunk", FLEX_ORDERS, window=4, mode="chunk"),
 )
 
 _BATCH = SplitK(batch=64, heads=32, kv_heads=8, keys=8192, head_size=128)

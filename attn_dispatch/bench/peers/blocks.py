@@ -110,6 +110,8 @@ def _chunk_blocks(args: SlidingChunk2dArgs) -> Blocks:
     size = args.window**2
     if size not in BLOCK_SIZES or args.rel_bias is not None or args.mode != "chunk":
         raise DeclinedError('it is run on chunks of 64 tokens only, in mode "chunk" without biases')
+    if args.neighbor is not None:
+        raise DeclinedError("it is not run with `neighbor`")
     copies, order = sorted_into_chunks(args)
     places = torch.cartesian_prod(*(torch.arange(side // args.window) for side in args.grid))
     near = (places[:, None] - places).abs().amax(-1) <= 1

@@ -47,14 +47,23 @@ def _sliding_tile(args: SlidingTileArgs) -> Runner:
 def _chunk_mask(
     args: SlidingChunk2dArgs, chunk_of: Callable[[Tensor], tuple[Tensor, Tensor]]
 ) -> BlockMask:
-    """The cheapest mask_mod for mode "chunk", given the chunk coordinates of a grid token."""
+    """The cheapest mask_mod, given the chunk coordinates of a grid token."""
     if args.rel_bias is not None:
         raise DeclinedError("it is run without biases only")
+    if args.mode == "cyclic":
+        raise DeclinedError('it is not run in mode "cyclic"')
     first, tokens = args.num_global, args.q.shape[2]
+    reach = args.window if args.mode == "exact" else 1
+    offset = None if args.neighbor is None else args.neighbor.tolist()
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         (x, y), (key_x, key_y) = chunk_of(query - first), chunk_of(key - first)
-        near = (key_x >= x - 1) & (key_x <= x + 1) & (key_y >= y - 1) & (key_y <= y + 1)
+        if offset is None:
+            near = (key_x >= x - reach) & (key_x <= x + reach)
+            near = near & (key_y >= y - reach) & (key_y <= y + reach)
+        else:
+            own = (key_x == x) & (key_y == y)
+            near = own | ((key_x == x + offset[0]) & (key_y == y + offset[1]))
         return near | (query < first) | (key < first) if first else near
 
     build: Any = create_block_mask if tokens <= MOST_EAGER_TOKENS else compiled(create_block_mask)
@@ -63,13 +72,16 @@ def _chunk_mask(
 
 
 def _chunks_in_raster_order(args: SlidingChunk2dArgs) -> Runner:
-    width, window = args.grid[1], args.window
+    # Mode "exact" is a matter of single tokens.
+    width, window = args.grid[1], 1 if args.mode == "exact" else args.window
     mask = _chunk_mask(args, lambda token: (token // width // window, token % width // window))
     return Runner(_attend(args, mask))
 
 
 def _chunks_in_chunk_order(args: SlidingChunk2dArgs) -> Runner:
     """Its best case: the tokens of each chunk are put together beforehand, free of charge."""
+    if args.mode == "exact":
+        raise DeclinedError('mode "exact" has no chunks')
     copies, order = sorted_into_chunks(args)
     across, area = args.grid[1] // args.window, args.window**2
     mask = _chunk_mask(args, lambda token: (token // area // across, token // area % across))
