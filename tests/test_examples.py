@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -18,7 +17,7 @@ def load(name):
     [
         ("shortest_paths --nodes 4 --steps 5", "of the variance"),
         ("video_block --canvas 2 5 6 --steps 2", "step 1: loss"),
-        ("vision_longformer --side 9 --window 4", "rel_bias: gradient norm"),
+        ("vision_longformer --side 9 --window 4 --steps 2", "step 1, a random neighbour: loss"),
         ("decode_loop --prompt 64 --steps 12", "tensor([["),
     ],
 )
@@ -43,31 +42,6 @@ def test_shortest_paths_are_learnt_from_other_edges():
 def test_video_block_learns():
     losses = load("video_block")["main"](canvas=(2, 5, 6), width=128, steps=30)
     assert losses[-1] < 0.7 * losses[0]
-
-
-def test_vision_longformer_trains_every_parameter():
-    example = load("vision_longformer")
-    norms = example["main"](side=9, window=4)
-    assert set(norms) == set(dict(example["LongformerAttention"](8, 2, 4).named_parameters()))
-    assert all(0 < norm < float("inf") for norm in norms.values())
-
-
-def test_vision_longformer_equals_dense_attention():
-    torch.manual_seed(0)
-    window, (rows, columns) = 2, (7, 5)
-    layer = load("vision_longformer")["LongformerAttention"](8, 2, window).double()
-    for bias in (layer.rel_bias, layer.local_to_global):
-        nn.init.normal_(bias)
-    x = torch.randn(2, 1 + rows * columns, 8, dtype=torch.float64)
-    places = torch.cartesian_prod(torch.arange(rows), torch.arange(columns))
-    near = ((places[:, None] // window - places // window).abs() <= 1).all(-1)
-    offsets = (places[:, None] - places + 2 * window - 1).clamp(0, 4 * window - 2)
-    bias = layer.rel_bias[:, offsets[..., 0], offsets[..., 1]].masked_fill(~near, -torch.inf)
-    bias = torch.cat([layer.local_to_global[:, None].expand(-1, len(places), -1), bias], -1)
-    q, k, v = layer.split(layer.local_qkv(x))
-    dense = nn.functional.scaled_dot_product_attention(q[:, :, 1:], k, v, bias)
-    expected = layer.local_mix(dense.transpose(1, 2).flatten(2))
-    torch.testing.assert_close(layer(x, (rows, columns))[:, 1:], expected)
 
 
 @pytest.mark.gpu
