@@ -19,7 +19,7 @@ from attn_dispatch_triton.launch import Launch
 from attn_dispatch_triton.tiled.chunk_window import uses_patches
 from attn_dispatch_triton.tiled.schedule import hidden, revealed
 from attn_dispatch_triton.tiled.tiles import LOG2_E
-from attn_dispatch_triton.tiled.tiling import LONGEST_STEP, MOST_ROWS
+from attn_dispatch_triton.tiled.tiling import LONGEST_STEP
 
 # A finite bias stays finite in base-2 units, and above the forward's starting maximum.
 LOWEST_BIAS = tl.constexpr(-1e38)
@@ -94,8 +94,11 @@ def table_stride(args: SlidingChunk2dArgs) -> int:
 
 
 def margin(args: SlidingChunk2dArgs) -> int:
-    """Unwritten cells before and after the tables, for the overhang of a step and of a patch."""
-    return (LONGEST_STEP + 1 + MOST_ROWS) * 4 * args.window
+    """Unwritten cells before and after the tables, so that every gather stays in bounds.
+
+    A step overhangs by at most 64 of the table's rows, and a patch by 32 rows and 31 cells.
+    """
+    return (LONGEST_STEP + 1) * 4 * args.window
 
 
 def bias_strides(*biases: Tensor | None) -> tuple[tuple[int, ...], ...]:
