@@ -39,7 +39,7 @@ def normalize(
     num_global: int = 0,
     rel_bias: Tensor | None = None,
     global_bias: Tensor | None = None,
-    neighbor: Tensor | None = None,
+    neighbor: Tensor | Sequence[int] | None = None,
     scale: float | None = None,
 ) -> SlidingChunk2dArgs:
     checks.check_self_attention(q, k, v)
@@ -64,6 +64,8 @@ def normalize(
     if global_bias is not None:
         checks.expect_shape("global_bias", global_bias, "[H,num_global]", (heads, num_global))
     if neighbor is not None:
+        if not isinstance(neighbor, Tensor):  # The benchmarks normalise real arguments.
+            neighbor = torch.tensor(neighbor, device="cpu")
         checks.expect_shape("neighbor", neighbor, "(dx, dy)", (2,))
         if mode == "exact":
             expected = 'None, since mode="exact" has no chunks'
