@@ -85,7 +85,8 @@ def _paged(args: Any) -> Runner:
         raise DeclinedError("it takes only bf16 and head size 128")
     if blocks.trains and blocks.size == 64:
         raise DeclinedError("it has no backward for blocks of 64")
-    options = {"seqlen_q": q.shape[2], "seqlen_k": k.shape[2], "with_backward": blocks.trains}
+    options: dict[str, Any] = {"seqlen_q": q.shape[2], "seqlen_k": k.shape[2]}
+    options["with_backward"] = blocks.trains
     if blocks.order is not None:  # In padded tiles it skips the queries' padding too.
         options["q_block_sizes"] = blocks.valid_keys
     pattern["kpage"] = api.kpage_prepare_layout(**pattern, **options)
