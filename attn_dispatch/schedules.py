@@ -30,6 +30,7 @@ __all__ = [
 ]
 
 TiledArgs = BlockSparseArgs | SlidingTileArgs | SlidingChunk2dArgs
+"""The Args of any of the three tiled ops."""
 
 # Token number of a slot that holds nothing. Sums of a few stay negative, so axes can be added.
 _ABSENT = -(1 << 40)
@@ -56,6 +57,7 @@ class Step(NamedTuple):
         return tensor[self.batch, self.head, self.queries]
 
     def write_queries(self, tensor: Tensor, values: Tensor) -> None:
+        """Store `values` where `read_queries` gathers, cast to the dtype of `tensor`."""
         tensor[self.batch, self.head, self.queries] = values.to(tensor.dtype)
 
     def read_keys(self, tensor: Tensor) -> Tensor:

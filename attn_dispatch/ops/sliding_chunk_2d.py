@@ -13,6 +13,8 @@ from attn_dispatch.ops._formula import masked_attention, qkv_bytes, query_rows
 
 
 class SlidingChunk2dArgs(NamedTuple):
+    """The arguments of `sliding_chunk_2d` as a kernel gets them."""
+
     q: Tensor
     k: Tensor
     v: Tensor
@@ -25,7 +27,7 @@ class SlidingChunk2dArgs(NamedTuple):
     num_global: int
     scale: float
     neighbor: Tensor | None = None
-    """`[2]`, on the host unless it was given on the device. Clamp it to -1..1 there."""
+    """`[2]`, on the host unless it was given on the device, where a kernel clamps it to -1..1."""
 
 
 def normalize(
