@@ -21,7 +21,7 @@ def _learned(*shape: int) -> nn.Parameter:
 class LongformerAttention(nn.Module):
     """Takes `[B, nglo + nx*ny, C]`: one or more global tokens, then the image row by row.
 
-    Options and parameters have the names that they have in the model, with `rpe=True`.
+    Options and parameters have their names in the model, with `rpe=True` and `qkv_bias=True`.
     """
 
     shifts: Tensor
