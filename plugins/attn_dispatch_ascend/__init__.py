@@ -15,7 +15,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 _TILED_OPTIONS = {
     "block_sparse": {"kv_block_sizes", "block_size"},
     "sliding_tile": {"text_len", "text_first"},
-    "sliding_chunk_2d": {"mode", "num_global"},
+    "sliding_chunk_2d": {"mode", "num_global", "neighbor"},
 }
 
 _kernel = functools.partial(

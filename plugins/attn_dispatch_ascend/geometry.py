@@ -95,5 +95,9 @@ def windows(args: SlidingArgs) -> list[Window]:
     """One for each head."""
     if isinstance(args, SlidingTileArgs):
         return [TileWindow(size) for size in args.window]
-    offsets = {(dx, dy) for dx in (-1, 0, 1) for dy in (-1, 0, 1)}
+    if args.neighbor is None:
+        offsets = {(dx, dy) for dx in (-1, 0, 1) for dy in (-1, 0, 1)}
+    else:
+        dx, dy = args.neighbor.clamp(-1, 1).tolist()
+        offsets = {(0, 0), (dx, dy)}
     return [ChunkWindow(frozenset(offsets), args.mode == "cyclic")] * args.q.shape[1]

@@ -21,7 +21,7 @@ MUST_RUN = {
     "lengths lengths_unequal_axes lengths_all_zero lengths_long_columns",
     "block_sparse": "uneven_rows variable_sizes nothing_chosen grouped_shared_mask",
     "sliding_tile": "raster text text_first ragged_raster ragged_text_first grouped_heads",
-    "sliding_chunk_2d": "ragged exact cyclic globals longformer",
+    "sliding_chunk_2d": "ragged exact cyclic globals longformer neighbor_ragged neighbor_off_grid",
     "split_k": "nan_past_lengths left_padding causal paged paged_causal expanded_heads "
     "window window_alone window_one_query window_paged window_prefill sinks sinks_extreme",
 }

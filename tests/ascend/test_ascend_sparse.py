@@ -1,15 +1,18 @@
 """The kernels on the vendor's block-sparse op, in forms that the conformance cases lack."""
 
+from functools import partial
+
 import pytest
 import torch
 from npu_checks import assert_conforms
 
 import attn_dispatch as ad
+from attn_dispatch.ops.sliding_chunk_2d import normalize
 from attn_dispatch.testing import Maker
 from attn_dispatch.testing.cases.block_sparse import with_valid_sizes
 from attn_dispatch.testing.cases.sliding_chunk_2d import image
 from attn_dispatch.testing.cases.sliding_tile import video
-from attn_dispatch_ascend import tile_layout
+from attn_dispatch_ascend import geometry, tile_layout
 from attn_dispatch_ascend.runtime import SPARSE_OPS
 
 
@@ -59,6 +62,24 @@ CALLS = {
 def test_conforms(npu, name):
     assert_conforms(*CALLS[name], dtype="float16")
     assert {op for op, _ in npu} >= set(SPARSE_OPS.values())
+
+
+@pytest.mark.parametrize(
+    ("grid", "window", "mode"), [((14, 27), 12, "chunk"), ((24, 32), 8, "cyclic")]
+)
+def test_each_call_sees_its_own_neighbor(npu, grid, window, mode):
+    def shifted(make, neighbor):
+        return image(make, grid, window, mode, num_global=2, head_size=128) | {"neighbor": neighbor}
+
+    for neighbor in ((0, 0), (0, 1), (-1, 0), (1, -1)):
+        assert_conforms("sliding_chunk_2d", partial(shifted, neighbor=neighbor))
+    assert {op for op, _ in npu} >= {*SPARSE_OPS.values(), "npu_fusion_attention_grad"}
+
+
+def test_a_neighbor_on_the_device_is_clamped(npu):
+    call = image(Maker(torch.float16, "cpu"), (24, 24), 8)
+    args = normalize(**call, neighbor=torch.tensor([2, -5]))
+    assert geometry.windows(args)[0].offsets == {(0, 0), (1, -1)}
 
 
 def train(op, call):
