@@ -73,9 +73,32 @@ def forward(operands: Operands, pattern: Pattern) -> tuple[Tensor, Tensor]:
     return out[..., :channels], lse
 
 
+def _backward_by_entry(
+    operands: Operands, pattern: Pattern, rows: Rows
+) -> tuple[Tensor, Tensor, Tensor]:
+    """In BNSD the vendor's backward ignores lengths, so each entry's keys are cut to its own."""
+    q, k, v, scale = operands
+    grad_q, grad_k, grad_v = map(torch.empty_like, (q, k, v))
+    chosen = pattern.chosen.expand(len(q), -1, -1, -1)
+    for index, count in enumerate(pattern.key_counts):
+        entry = slice(index, index + 1)
+        keys = entry, slice(None), slice(count)
+        own = pattern._replace(
+            chosen=chosen[entry, ..., : -(-count // pattern.block_shape[1])],
+            query_counts=pattern.query_counts[entry],
+            key_counts=[count],
+        )
+        grad_q[entry], grad_k[keys], grad_v[keys] = backward(
+            Operands(q[entry], k[keys], v[keys], scale), own, Rows(*(t[entry] for t in rows))
+        )
+    return grad_q, grad_k, grad_v
+
+
 def backward(operands: Operands, pattern: Pattern, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
     """Takes a KV head for each query head. Keys that no query sees get undefined gradients."""
     q, k, v, scale = operands
+    if pattern.layout == "BNSD" and min(pattern.key_counts) < k.shape[2]:
+        return _backward_by_entry(operands, pattern, rows)
     channels = q.shape[-1]
     tensors = (rows.grad_out, signed(q, scale), k, v, rows.out)
     grads = torch.ops.npu.npu_block_sparse_attention_backward(

@@ -252,6 +252,8 @@ def npu_block_sparse_attention_backward(
     assert query.shape[1] == num_key_value_heads, "A2 and A3 take no grouped heads"
     assert block_sparse_mask.dtype in (torch.bool, torch.uint8), "CANN refuses other masks"
     assert not torch.are_deterministic_algorithms_enabled(), "the backward is not deterministic"
+    if kv_input_layout == "BNSD":
+        assert set(actual_seq_lengths_kv) == {key.shape[2]}, "A2 and A3 ignore these lengths"
     grads = [torch.full_like(tensor, math.nan) for tensor in (query, key, value)]
     layouts, lengths = (
         (q_input_layout, kv_input_layout),
