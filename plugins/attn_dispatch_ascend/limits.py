@@ -140,7 +140,7 @@ def check_split_k(problem: Problem) -> Iterator[str]:
     args = problem.args
     _, heads, queries, _ = args.q.shape
     yield from _at_most("heads", heads, HEADS)
-    yield from _at_most("query heads for each key head", heads // args.k.shape[1], INFER_GROUP)
+    yield from _at_most("query heads for each KV head", heads // args.k.shape[1], INFER_GROUP)
     if queries == 1:
         yield from _at_most("keys for a single query", args.capacity, _INFER_DECODE_KEYS)
     else:

@@ -71,7 +71,7 @@ def reasons(call, direction, label="ascend"):
         (block_sparse(keys=999_999, block_size=128), "at most 1,000,000 tokens, not 1,000,064"),
         (qkv("split_k", d=513), "head sizes 1 to 512, not 513"),
         (qkv("split_k", heads=264, kv_heads=8), "at most 256 heads, not 264"),
-        (qkv("split_k", heads=65), "at most 64 query heads for each key head, not 65"),
+        (qkv("split_k", heads=65), "at most 64 query heads for each KV head, not 65"),
         (qkv("split_k", keys=262_145), "at most 262,144 keys for a single query"),
         (qkv("split_k", queries=2, keys=20_971_521), "at most 20,971,520 tokens"),
     ],
