@@ -84,8 +84,8 @@ def main() -> None:
     from attn_dispatch.bench import plot
 
     devices = load_devices(RESULTS)
-    if not devices:
-        raise SystemExit(f"no results in {RESULTS}; save some with: attn-dispatch bench -o FILE")
+    if not devices or devices[0].device_type != "cuda":
+        raise SystemExit(f"no GPU results in {RESULTS}; save some: attn-dispatch bench -o FILE")
     for path, text in pages(devices).items():
         with replacing(path) as draft:
             draft.write_text(text, encoding="utf-8")
