@@ -17,9 +17,8 @@ INTRODUCTION = """\
 Times are those of the automatic choice on an {card}, with {versions}.
 A pair of figures is forward / train, where train is forward plus backward. Inputs are bf16 unless
 the shape says otherwise. "Speed" is the fastest peer's time over ours, so above 1 we are faster,
-and within 3% we are level. Another GPU's column names its fastest peer where that differs.
-"Memory" is the peak that a train step adds (or a forward, where there
-is none), ours against that peer's.
+and within 3% we are level. "Memory" is the peak that a train step adds (or a forward, where there
+is none), ours against that peer's.{other_cards}
 
 [benchmarks/README.md](../benchmarks/README.md) has the method and says how each peer is run.
 [benchmarks/RESULTS.md](../benchmarks/RESULTS.md) has every row, command and target.
@@ -36,7 +35,7 @@ NOTES = {
     "divides. We read them in raster order, as the models hold them. The peers get the tokens "
     "sorted into padded tiles beforehand, which is not timed.",
     "sliding_chunk_2d": "All peers but `flex` get the tokens sorted into chunks beforehand, "
-    "which is not timed.",
+    'which is not timed. "Shifted" is `neighbor=(0, 1)`.',
     "split_k": "One decoding step, replayed from a CUDA graph. The peers are run on plain "
     "attention only, so compare a workload that has an option with its twin that has none.",
 }
@@ -145,7 +144,8 @@ def _eight_bits(cards: Sequence[Results]) -> Table:
         return [f"{rival / ours:.2f}x" if ours and rival else "" for rival in rivals]
 
     contenders = AUTO, wl.SIXTEEN_BITS, wl.CUDNN_FP8
-    first, *others = cards
+    first = cards[0]
+    others = [card for card in cards[1:] if any(row.approximate for row in card.rows)]
     lines: list[tuple[str, ...]] = []
     for workload in _standard("cuda"):
         ours, _, cudnn = (first.find(workload.op, workload.name, wl.FORWARD, c) for c in contenders)
@@ -213,7 +213,12 @@ def _sections(devices: Sequence[Results]) -> Iterator[tuple[str, str, Table]]:
         with_peers = (w for w in _standard("cpu") if set(w.peers) - set(wl.YARDSTICKS))
         places = ((w.op, w.name, f"{w.op} {w.name}", describe(w.shape)) for w in with_peers)
         yield "On a CPU", f"`reference` on an {cpu.device}.", _comparison([cpu], places)
-    yield "Where we lose", "Every row in which a peer is faster.", _losses(devices)
+    yield (
+        "Where we lose",
+        "Every row above in which a peer is faster. [Training a Transformers "
+        "model](transformers.md#speed) is slower too.",
+        _losses(devices),
+    )
     yield (
         "The host's cost",
         "Microseconds of CPU time for one eager forward whose choice is cached. Dispatch is what "
@@ -223,13 +228,31 @@ def _sections(devices: Sequence[Results]) -> Iterator[tuple[str, str, Table]]:
     )
 
 
+def _other_card(first: Results, card: Results) -> str:
+    """Says so if its figures are of another version, or met fewer peers."""
+
+    def peers(results: Results) -> set[str]:
+        timed = {row.contender for row in results.rows if row.ms}
+        return {name for name in timed if not results.is_ours(name)} - set(wl.YARDSTICKS)
+
+    text = f"The {_short_name(card)}'s column names its fastest peer where that differs."
+    ours, theirs = (one.runs[0].versions.get("attn-dispatch") for one in (first, card))
+    if theirs != ours:
+        text += f" Its figures are of version {theirs}."
+    if absent := sorted(peers(first) - peers(card)):
+        text += f" They lack `{'`, `'.join(absent)}`, so a ratio there can be too high."
+    return text
+
+
 def render(devices: Sequence[Results]) -> str:
     """`devices` starts with the GPUs, of which the first is shown in full."""
     versions = devices[0].runs[0].versions
     named = " and ".join(
         f"{name} {versions[name]}" for name in ("torch", "triton") if name in versions
     )
-    blocks = [INTRODUCTION.format(card=devices[0].device, versions=named)]
+    first, *others = (device for device in devices if device.device_type == "cuda")
+    other_cards = "".join(f"\n\n{_other_card(first, card)}" for card in others)
+    blocks = [INTRODUCTION.format(card=first.device, versions=named, other_cards=other_cards)]
     for title, note, table in _sections(devices):
         blocks += [f"## {title}", note, markdown(table)] if table.rows else []
     return "\n\n".join(blocks) + "\n"

@@ -19,11 +19,15 @@ def _panel(axes: Axes, results: Results, rows: list[Row], places: list[tuple[str
         ratio, peer = speedup(results, row), best_peer(results, row)
         assert ratio is not None and peer is not None
         height = places.index((row.op, row.workload))
-        axes.barh(height, ratio, 0.75, color=f"C{ops.index(row.op)}")
+        axes.barh(height, ratio - 1, 0.75, left=1, color=f"C{ops.index(row.op)}")
         label = f" {ratio:.2f}x {peer.contender}"
         axes.text(max(ratio, 1), height, label, fontsize=8, verticalalignment="center")
     axes.axvline(1, color="#444444", linewidth=0.8, linestyle="--")
-    axes.set_xlim(0, 1.5 * max(1, axes.get_xlim()[1]))  # Room for the labels.
+    # On a linear axis one large gain would hide the difference between level and behind.
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    least, most = axes.dataLim.intervalx
+    axes.set_xlim(0.8 * least, max(2, most) ** 1.5)  # Room for the labels.
     axes.spines[["top", "right"]].set_visible(False)
 
 
@@ -31,7 +35,7 @@ def chart(results: Results) -> Figure:
     rows = [row for row in headline_rows(results) if row.op != SWEEP]
     if not rows:
         raise ValueError("nothing to plot: no workload has a time for both us and a peer")
-    places = list(dict.fromkeys((row.op, row.workload) for row in rows))
+    places = sorted(dict.fromkeys(row.key[:2] for row in rows), key=lambda place: place[0])
     panels: dict[str, list[Row]] = {}
     for row in sorted(rows, key=lambda row: row.mode in TRAINING):
         title = "Forward + backward" if row.mode in TRAINING else "Forward"

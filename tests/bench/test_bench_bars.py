@@ -126,6 +126,17 @@ def test_the_page_shows_losses_misses_and_failures(report):
     assert "| floydnet-compiled | failed: no compiler | n512 train |" in page
 
 
+def test_the_page_says_when_another_card_ran_other_code_or_fewer_peers(report):
+    names = "auto", "floydnet", "floydnet-compiled"
+    card = made_up(*(row(name, 1.0, peak_bytes=1) for name in names))
+    same = made_up(*card.rows, device="Other")
+    older = made_up(*card.rows[:2], device="Other")
+    older.runs[0].versions["attn-dispatch"] = "0.0.1"
+    caveat = "Its figures are of version 0.0.1. They lack `floydnet-compiled`,"
+    assert caveat in report.pages([card, older])[report.PAGE]
+    assert "where that differs.\n" in report.pages([card, same])[report.PAGE]
+
+
 def test_the_page_compares_with_dense_attention_by_rate_and_never_by_time(report):
     place = "sliding_tile", "wan-480p", "forward"
     rows = (
