@@ -154,7 +154,8 @@ def _with_boolean_mask(access, place):
     """A scalar's comparison is broadcast as integers, which Triton 3.9 then refuses as a mask."""
 
     def mended(*args, **kwargs):
-        if args[place].data.dtype != bool:
+        # A descriptor's access passes a bare array.
+        if isinstance(args[place], interpreter.TensorHandle) and args[place].data.dtype != bool:
             mask = interpreter.TensorHandle(args[place].data.astype(bool), tl.int1)
             args = (*args[:place], mask, *args[place + 1 :])
         return access(*args, **kwargs)

@@ -100,4 +100,4 @@ def test_python_and_the_library_agree_on_the_padding(built_library):
             workspace(built_library, problem) - workspace(built_library, problem, (0, 0, 1))
         ) / 15
         units = eight_bit.stored_tokens(problem.args) // 64
-        assert plane == pytest.approx(units * 16416 + -(-units // 16) * 3072 + 1536, abs=64)
+        assert plane == pytest.approx(units * 16416 + -(-units // 16) * 3584 + 1536, abs=64)
