@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import fields
 from typing import NamedTuple
 
@@ -29,7 +29,8 @@ is none), ours against that peer's.{other_cards}
 NOTES = {
     "floyd": "Workloads named `-replayed` run from a CUDA graph, on both sides. "
     "Called eagerly, a small graph mostly measures the host.",
-    "block_sparse": "Our times include turning the mask into lists of blocks. "
+    "block_sparse": "In `smooth` neighbouring blocks choose alike; the other masks are random. "
+    "Our times include turning the mask into lists of blocks. "
     "cuDNN, FlashAttention 4 (`fa4`) and FlexAttention get theirs beforehand.",
     "sliding_tile": "The canvases from `wan-480p` on are the models' default sizes, which no tile "
     "divides. We read them in raster order, as the models hold them. The peers get the tokens "
@@ -186,6 +187,13 @@ def _host(results: Results) -> Table:
     )
 
 
+def _versions(results: Results, ops: Container[str]) -> str:
+    """A sentence that names the versions on which these ops' rows were measured."""
+    runs = (results.runs[row.run] for row in results.rows if row.op in ops)
+    versions = sorted({run.versions.get("attn-dispatch", "unknown") for run in runs})
+    return f"Measured on version {' or '.join(versions)}."
+
+
 def _sections(devices: Sequence[Results]) -> Iterator[tuple[str, str, Table]]:
     cards = [device for device in devices if device.device_type == "cuda"]
     for op, note in NOTES.items():
@@ -206,17 +214,19 @@ def _sections(devices: Sequence[Results]) -> Iterator[tuple[str, str, Table]]:
         "Whole models",
         "The same model on both sides, with our import in place of theirs; `benchmarks/models.py` "
         "has the sizes. The guides to [diffusers](diffusers.md#speed) and "
-        "[Transformers](transformers.md) time their own models.",
+        f"[Transformers](transformers.md) time their own models. {_versions(cards[0], MODELS)}",
         models._replace(header=("Model", "Workload", *models.header[2:])),
     )
     for cpu in devices[len(cards) :]:
         with_peers = (w for w in _standard("cpu") if set(w.peers) - set(wl.YARDSTICKS))
         places = ((w.op, w.name, f"{w.op} {w.name}", describe(w.shape)) for w in with_peers)
-        yield "On a CPU", f"`reference` on an {cpu.device}.", _comparison([cpu], places)
+        note = f"`reference` on an {cpu.device}. {_versions(cpu, NOTES)}"
+        yield "On a CPU", note, _comparison([cpu], places)
     yield (
         "Where we lose",
-        "Every row above in which a peer is faster. [Training a Transformers "
-        "model](transformers.md#speed) is slower too.",
+        "Every row above in which a peer is faster. We also lose in [training a Transformers "
+        "model](transformers.md#speed), and on [Flux](diffusers.md#speed) with `top_k` or a "
+        "schedule.",
         _losses(devices),
     )
     yield (
