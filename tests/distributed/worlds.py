@@ -21,7 +21,8 @@ def _serve(rank, size, store, pipe):
     torch.set_num_threads(1)
     warnings.filterwarnings("error", module="attn_dispatch")
     timeout = datetime.timedelta(seconds=SECONDS_TO_START)
-    dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
+    # Unless the name says "cpu", diffusers gathers on the GPU that a CUDA build of torch implies.
+    dist.init_process_group("cpu:gloo", f"file://{store}", timeout, size, rank)
     pipe.send(None)
     while (job := pipe.recv()) is not None:
         function, args = job
