@@ -188,10 +188,10 @@ def _host(results: Results) -> Table:
 
 
 def _versions(results: Results, ops: Container[str]) -> str:
-    """A sentence that names the versions on which these ops' rows were measured."""
+    """The versions on which these ops' rows were measured."""
     runs = (results.runs[row.run] for row in results.rows if row.op in ops)
     versions = sorted({run.versions.get("attn-dispatch", "unknown") for run in runs})
-    return f"Measured on version {' or '.join(versions)}."
+    return " or ".join(versions)
 
 
 def _sections(devices: Sequence[Results]) -> Iterator[tuple[str, str, Table]]:
@@ -214,13 +214,14 @@ def _sections(devices: Sequence[Results]) -> Iterator[tuple[str, str, Table]]:
         "Whole models",
         "The same model on both sides, with our import in place of theirs; `benchmarks/models.py` "
         "has the sizes. The guides to [diffusers](diffusers.md#speed) and "
-        f"[Transformers](transformers.md) time their own models. {_versions(cards[0], MODELS)}",
+        "[Transformers](transformers.md) time their own models. "
+        f"Measured on version {_versions(cards[0], MODELS)}.",
         models._replace(header=("Model", "Workload", *models.header[2:])),
     )
     for cpu in devices[len(cards) :]:
         with_peers = (w for w in _standard("cpu") if set(w.peers) - set(wl.YARDSTICKS))
         places = ((w.op, w.name, f"{w.op} {w.name}", describe(w.shape)) for w in with_peers)
-        note = f"`reference` on an {cpu.device}. {_versions(cpu, NOTES)}"
+        note = f"`reference` on an {cpu.device}. Measured on version {_versions(cpu, NOTES)}."
         yield "On a CPU", note, _comparison([cpu], places)
     yield (
         "Where we lose",
@@ -246,8 +247,7 @@ def _other_card(first: Results, card: Results) -> str:
         return {name for name in timed if not results.is_ours(name)} - set(wl.YARDSTICKS)
 
     text = f"The {_short_name(card)}'s column names its fastest peer where that differs."
-    ours, theirs = (one.runs[0].versions.get("attn-dispatch") for one in (first, card))
-    if theirs != ours:
+    if (theirs := _versions(card, NOTES)) != _versions(first, NOTES):
         text += f" Its figures are of version {theirs}."
     if absent := sorted(peers(first) - peers(card)):
         text += f" They lack `{'`, `'.join(absent)}`, so a ratio there can be too high."

@@ -62,6 +62,11 @@ def tile_blocks(args: SlidingTileArgs, sizes: tuple[int, ...] = BLOCK_SIZES) -> 
     return Blocks(args[:3], chosen, size)
 
 
+def _copies(args: Any, order: Tensor) -> tuple[Tensor, ...]:
+    """A peer's own q, k and v, which are leaves if ours are."""
+    return tuple(reordered(t.detach(), order).requires_grad_(t.requires_grad) for t in args[:3])
+
+
 def _tile_of_each_token(args: SlidingTileArgs) -> Tensor:
     """In raster order. The text counts as one more tile."""
     device, first = args.q.device, args.video_start > 0
@@ -92,8 +97,8 @@ def _padded_tile_blocks(args: SlidingTileArgs, sizes: tuple[int, ...]) -> Blocks
     one_each = args.q[:1, :, : len(volumes)]
     coarse = args._replace(q=one_each, k=one_each, canvas=args.tile_counts, tile=(1, 1, 1))
     chosen = sliding_tile.visible(coarse, tile_of_block)[..., tile_of_block]
-    copies = tuple(reordered(t.detach(), order).requires_grad_(t.requires_grad) for t in args[:3])
-    return Blocks(copies, chosen, size, valid.int() if int(valid.min()) < size else None, order)
+    valid_keys = valid.int() if int(valid.min()) < size else None
+    return Blocks(_copies(args, order), chosen, size, valid_keys, order)
 
 
 def sorted_into_chunks(args: SlidingChunk2dArgs) -> tuple[tuple[Tensor, ...], Tensor]:
@@ -103,7 +108,7 @@ def sorted_into_chunks(args: SlidingChunk2dArgs) -> tuple[tuple[Tensor, ...], Te
         raise DeclinedError("chunk order needs whole chunks and no global tokens")
     order = torch.arange(height * width, device=args.q.device)
     order = order.view(-1, window, width // window, window).transpose(1, 2).flatten()
-    return tuple(t.detach()[:, :, order].requires_grad_(t.requires_grad) for t in args[:3]), order
+    return _copies(args, order), order
 
 
 def _chunk_blocks(args: SlidingChunk2dArgs) -> Blocks:
