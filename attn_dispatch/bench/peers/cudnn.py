@@ -59,22 +59,31 @@ class _Trainable(torch.autograd.Function):
         return None, None, *ctx.backward(upstream[0].contiguous(), *tensors)
 
 
+def _runner(
+    blocks: Blocks, for_forward: dict[str, Any], for_backward: dict[str, Any] | None = None
+) -> Runner:
+    """The 16-bit kernels with these keywords. Without `for_backward`, only the forward."""
+    api = _api()
+    forward = partial(api.block_sparse_attention_forward, **for_forward)
+    if for_backward is None:
+        return blocks.runner(partial(_out, forward, *blocks.qkv))
+    backward = partial(api.block_sparse_attention_backward, **for_backward)
+    return blocks.runner(partial(_Trainable.apply, forward, backward, *blocks.qkv))
+
+
 def _sixteen_bits(args: Any) -> Runner:
     api, blocks = _api(), as_blocks(args)
     (q, k, _), pattern = blocks.qkv, _pattern(blocks)
     on_hopper = torch.cuda.get_device_capability()[0] == 9
-    splits = {"kv_splits": "auto"} if on_hopper else {}
-    forward = partial(api.block_sparse_attention_forward, **pattern, **splits)
+    for_forward = pattern | ({"kv_splits": "auto"} if on_hopper else {})
     if not blocks.trains:
-        return blocks.runner(partial(_out, forward, *blocks.qkv))
+        return _runner(blocks, for_forward)
     if on_hopper and (q.dtype, q.shape[3]) != (torch.bfloat16, 128):
         raise DeclinedError("its backward takes only bf16 and head size 128")
-    backward = partial(api.block_sparse_attention_backward, **pattern)
     if on_hopper and blocks.size == 64:
         lengths = {"seqlen_q": q.shape[2], "seqlen_k": k.shape[2]}
-        transposed = api.block_sparse_attention_backward_metadata(**pattern, **lengths)
-        backward = partial(backward, metadata=transposed)
-    return blocks.runner(partial(_Trainable.apply, forward, backward, *blocks.qkv))
+        pattern["metadata"] = api.block_sparse_attention_backward_metadata(**pattern, **lengths)
+    return _runner(blocks, for_forward, pattern)
 
 
 def _paged(args: Any) -> Runner:
@@ -90,11 +99,7 @@ def _paged(args: Any) -> Runner:
     if blocks.order is not None:  # In padded tiles it skips the queries' padding too.
         options["q_block_sizes"] = blocks.valid_keys
     pattern["kpage"] = api.kpage_prepare_layout(**pattern, **options)
-    forward = partial(api.block_sparse_attention_forward, **pattern)
-    if not blocks.trains:
-        return blocks.runner(partial(_out, forward, *blocks.qkv))
-    backward = partial(api.block_sparse_attention_backward, **pattern)
-    return blocks.runner(partial(_Trainable.apply, forward, backward, *blocks.qkv))
+    return _runner(blocks, pattern, pattern if blocks.trains else None)
 
 
 def _eight_bits(args: Any) -> Runner:
