@@ -210,6 +210,9 @@ def explain(
 ) -> Choice:
     """What `call` would choose for these arguments, and why. No kernel runs.
 
+    The choice does not depend on the values of lengths and other indices, so only `call` checks
+    their range.
+
     `device`, a record or a name such as "a100", stands in for the device of the tensors, which
     may then be meta tensors. For a device that this machine lacks, every backend's software is
     taken to be installed.
