@@ -19,7 +19,7 @@ from attn_dispatch.bench import workloads as wl
 from attn_dispatch.bench.results import AUTO
 from attn_dispatch.bench.shapes import DTYPES
 from attn_dispatch.cli._output import print_table
-from attn_dispatch.cli.bench import SECONDS_PER_ROW, blank_results
+from attn_dispatch.cli.bench import blank_results
 
 DEVICE = "cuda"
 
@@ -58,7 +58,7 @@ def main() -> int:
     def announce(phase: str, job: plan.Job) -> None:
         print(phase, job.workload.name, file=sys.stderr, flush=True)
 
-    for row in pool.run(jobs, workers, SECONDS_PER_ROW, math.inf, announce):
+    for row in pool.run(jobs, workers, None, math.inf, announce):
         results.rows.append(replace(row, op=wl.SWEEP))
         if options.output:
             results.save(options.output)

@@ -108,7 +108,7 @@ def _custom(base: Workload, settings: Sequence[str], device: str) -> Workload:
     unwanted = DENSE if getattr(shape, "allow_8bit", False) else (*DENSE, SIXTEEN_BITS)
     peers = list(base.peers) if base.in_turns else [name for name in peers if name not in unwanted]
     name = f"{base.name},{','.join(settings)}"
-    return Workload(name, shape, tuple(peers), base.modes, base.turns)
+    return replace(base, name=name, shape=shape, peers=tuple(peers))
 
 
 def choose_workloads(

@@ -153,11 +153,14 @@ def _warm_up(
 def run(
     jobs: Sequence[Job],
     workers: int,
-    seconds: float,
+    seconds: float | None,
     time_limit: float,
     announce: Announce,
 ) -> Iterator[Row]:
-    """Yields rows as they are measured. After `time_limit` seconds no further job is started."""
+    """Yields rows as they are measured, each for `seconds`, or if None for its workload's own.
+
+    After `time_limit` seconds no further job is started.
+    """
     start = time.monotonic()
     patience = min(max(ROW_SECONDS[0], ROW_SHARE * time_limit), ROW_SECONDS[1])
     pool = [_Worker(patience) for _ in range(workers)]
@@ -173,7 +176,7 @@ def run(
                 if (job, mode) in fatal:
                     yield from fatal[job, mode]
                 else:
-                    worker.send(job, mode, seconds)
+                    worker.send(job, mode, job.workload.seconds if seconds is None else seconds)
                     yield from worker.receive()
     finally:
         for worker in pool:

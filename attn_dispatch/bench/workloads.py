@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from attn_dispatch.bench.shapes import (
@@ -27,6 +28,10 @@ HOST = "host"
 HOST_GRAD = "host-grad"
 """Host time of one forward call, without and with inputs that require gradients."""
 
+SECONDS_PER_ROW = 0.1
+# A long step reaches the card's power limit, and its time settles only with the clock.
+_VIDEO_SECONDS, _VIDEO_SECONDS_IN_TURNS = 0.4, 1.0
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -36,6 +41,8 @@ class Workload:
     modes: tuple[str, ...] = (FORWARD, TRAIN)
     turns: bool = False
     """Asks for `in_turns`, which a dense yardstick implies."""
+    seconds: float = SECONDS_PER_ROW
+    """How long each row is repeated, unless the user says."""
 
     @property
     def op(self) -> str:
@@ -118,24 +125,25 @@ def sweep_workload(nodes: int, head_size: int, dtype: str = "bf16") -> Workload:
     return Workload(name, shape, COMPILED_FLOYDNET, (TRAIN_REPLAY,), turns=True)
 
 
+_video = partial(Workload, seconds=_VIDEO_SECONDS)
 _BLOCK_SPARSE = (
     Workload(
         "small",
         BlockSparse(heads=16, head_size=128, blocks=53, top_k=6, min_keys=16),
         (*VSA, NO_OP),
     ),
-    Workload("480p", BlockSparse(heads=12, head_size=128, blocks=364, top_k=73), VSA),
-    Workload("720p", BlockSparse(heads=40, head_size=128, blocks=1200, top_k=120), VSA),
-    Workload("smooth", SmoothVideo(heads=12, head_size=128, canvas=(21, 30, 52), top_k=125), VSA),
+    _video("480p", BlockSparse(heads=12, head_size=128, blocks=364, top_k=73), VSA),
+    _video("720p", BlockSparse(heads=40, head_size=128, blocks=1200, top_k=120), VSA),
+    _video("smooth", SmoothVideo(heads=12, head_size=128, canvas=(21, 30, 52), top_k=125), VSA),
 )
 
 _WAN = SlidingTile(batch=2, heads=24, head_size=128, canvas=(18, 48, 80), tile=(6, 8, 8))
 _HUNYUAN_HEADS = {(5, 3, 3): 10, (1, 6, 10): 7, (3, 3, 5): 4, (5, 1, 10): 2, (5, 6, 1): 1}
 _HUNYUAN_WINDOWS = tuple(window for window, count in _HUNYUAN_HEADS.items() for _ in range(count))
 _TILE_ORDER = (
-    Workload("wan-a", replace(_WAN, windows=((3, 3, 5),)), STA),
-    Workload("wan-b", replace(_WAN, windows=((3, 1, 10),)), STA),
-    Workload(
+    _video("wan-a", replace(_WAN, windows=((3, 3, 5),)), STA),
+    _video("wan-b", replace(_WAN, windows=((3, 1, 10),)), STA),
+    _video(
         "hunyuan",
         replace(_WAN, batch=1, canvas=(30, 48, 80), text=256, windows=_HUNYUAN_WINDOWS),
         STA,
@@ -149,7 +157,12 @@ _720P = replace(_MODEL, tile=(6, 8, 8), windows=((3, 3, 5),))
 _COGVIDEOX = replace(_MODEL, heads=48, head_size=64, canvas=(13, 30, 45), text=226, text_first=True)
 _ON_PADDED_TILES = (*BLOCK_LISTS, "cudnn-kpage", DENSE_CUDNN)
 _REAL_VIDEO = tuple(
-    Workload(name, shape, (DENSE_CUDNN,) if name.endswith("full") else _ON_PADDED_TILES)
+    Workload(
+        name,
+        shape,
+        (DENSE_CUDNN,) if name.endswith("full") else _ON_PADDED_TILES,
+        seconds=_VIDEO_SECONDS_IN_TURNS,
+    )
     for name, shape in {
         "wan-480p": _480P,
         "wan-720p": replace(_720P, heads=40, canvas=(21, 45, 80)),
@@ -162,7 +175,7 @@ _REAL_VIDEO = tuple(
 
 def _in_8_bits(base: Workload, *peers: str) -> Workload:
     allowed = base.variant("8bit", (SIXTEEN_BITS, *peers), allow_8bit=True)
-    return replace(allowed, modes=(FORWARD,), turns=True)
+    return replace(allowed, modes=(FORWARD,), turns=True, seconds=_VIDEO_SECONDS_IN_TURNS)
 
 
 # cuDNN's FP8 kernel takes only whole blocks and rows of one length.

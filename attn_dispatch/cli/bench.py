@@ -15,10 +15,9 @@ from attn_dispatch._contract.errors import InvalidInputError
 from attn_dispatch.bench import bars, plan, pool, tables
 from attn_dispatch.bench.peers import PACKAGES
 from attn_dispatch.bench.results import Results, Run
+from attn_dispatch.bench.workloads import SECONDS_PER_ROW
 from attn_dispatch.cli._output import check_picture, check_writable, print_table, progress_bar
 from attn_dispatch.cli.info import versions
-
-SECONDS_PER_ROW = 0.1
 
 
 def _listed(values: list[str] | None) -> list[str]:
@@ -81,8 +80,9 @@ def bench(
     ] = None,
     plot: Annotated[Path | None, typer.Option(help="Save a chart here.")] = None,
     seconds: Annotated[
-        float, typer.Option(help="Time to spend repeating each row.")
-    ] = SECONDS_PER_ROW,
+        float | None,
+        typer.Option(help=f"Time to repeat each row. Default: {SECONDS_PER_ROW}, longer on video."),
+    ] = None,
     time_limit: Annotated[
         float | None, typer.Option(help="Start no further row after this many seconds.")
     ] = None,
@@ -109,7 +109,7 @@ def bench(
     filters = {"--workload": workload, "--backend": backend, "--mode": mode, "--shape": shape}
     options = {option: ",".join(_listed(values)) for option, values in filters.items()}
     options["--device"] = "cpu" if device == "cpu" else ""
-    options["--seconds"] = "" if seconds == SECONDS_PER_ROW else f"{seconds:g}"
+    options["--seconds"] = "" if seconds is None else f"{seconds:g}"
     results = blank_results(device, _command(_listed(op), options))
     workers = min(len(jobs), workers or pool.default_workers(device))
     with progress_bar() as progress:

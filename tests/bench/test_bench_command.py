@@ -102,6 +102,21 @@ def run(*kinds, workers):
     return [(row.status, row.reason) for row in rows]
 
 
+@pytest.mark.parametrize(("asked", "expected"), [(None, [0.1, 0.4, 1, 1]), (0.1, [0.1] * 4)])
+def test_each_workload_has_its_own_seconds_unless_some_are_asked_for(asked, expected, monkeypatch):
+    sent = []
+    monkeypatch.setattr(pool._Worker, "send", lambda _, job, mode, seconds: sent.append(seconds))
+    monkeypatch.setattr(pool._Worker, "receive", lambda _: [])
+    names = ["small", "720p", "720p-8bit"]
+    workloads = plan.choose_workloads("cuda", ["block_sparse"], names, ["forward"])
+    workloads += plan.choose_workloads(
+        "cuda", ["sliding_tile"], ["wan-480p"], ["forward"], ["heads=2"]
+    )
+    jobs = [plan.Job(workload, "auto", "cuda") for workload in workloads]
+    list(pool.run(jobs, 1, asked, math.inf, lambda *_: None))
+    assert sent == expected
+
+
 def test_a_crash_in_turns_is_reported_for_all_who_shared_the_process():
     job = plan.Job(Workload("w", Crashing(n=4), modes=("forward",)), "auto", "cpu", (), ("peer",))
     rows = list(pool.run([job], 1, 0.001, math.inf, lambda *_: None))
