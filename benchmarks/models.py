@@ -206,7 +206,7 @@ def blank_results(command: str) -> Results:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--seconds", type=float, default=0.3, help="for each figure")
+    parser.add_argument("--seconds", type=float, default=2.0, help="for each figure")
     parser.add_argument(
         "--output", type=Path, default=Path(__file__).parent / "results/models.json"
     )
@@ -215,6 +215,7 @@ def main() -> None:
         raise SystemExit("This benchmark needs a CUDA GPU.")
     results = blank_results(shlex.join(["python", "benchmarks/models.py", *sys.argv[1:]]))
     for workload in options.workload:
+        torch.compiler.reset()  # The workloads share one function, and its limit on recompiles.
         torch.manual_seed(0)
         for race in WORKLOADS[workload]():
             theirs, ours = measure(workload, race, check(race), options.seconds)
