@@ -138,6 +138,11 @@ def absences(results: Results) -> Table:
     return Table(("Op", "Contender", "Why", "Where"), cells)
 
 
+def _beside(value: float, limit: float) -> str:
+    """With more digits where the usual three would round it to the limit."""
+    return f"{value:#.5g}" if float(figure(value)) == limit else figure(value)
+
+
 def _bar_cells(verdict: Verdict) -> tuple[str, ...]:
     bar = verdict.bar
     rival = verdict.rival or bar.baseline or " or ".join(bar.rivals)
@@ -157,7 +162,7 @@ def _bar_cells(verdict: Verdict) -> tuple[str, ...]:
         bar.subject,
         what,
         f"{limit} (aim)" if bar.aim else limit,
-        "" if verdict.value is None else f"{figure(verdict.value)}{unit}",
+        "" if verdict.value is None else f"{_beside(verdict.value, bar.limit)}{unit}",
         f"{outcome} ({verdict.note})" if verdict.note else outcome,
     )
 

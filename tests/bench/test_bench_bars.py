@@ -137,6 +137,12 @@ def test_the_page_says_when_another_card_ran_other_code_or_fewer_peers(report):
     assert "where that differs.\n" in report.pages([card, same])[report.PAGE]
 
 
+def test_a_near_miss_is_not_rounded_to_its_bar(report):
+    rows = row("auto", 1.0, peak_bytes=1), row("floydnet", 1.3992, peak_bytes=8)
+    page = report.render([made_up(*rows)])
+    assert "| ≥ 1.4x | 1.3992x | MISSED" in page
+
+
 def test_the_page_compares_with_dense_attention_by_rate_and_never_by_time(report):
     place = "sliding_tile", "wan-480p", "forward"
     rows = (
