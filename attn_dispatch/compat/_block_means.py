@@ -11,7 +11,7 @@ from torch import Tensor
 def attend_between_means(
     q: Tensor, k: Tensor, v: Tensor, q_sizes: Tensor, kv_sizes: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The output for each token of `[B,H,blocks,tokens,D]`, and the scores that rank the blocks.
+    """The output for each block of `[B,H,blocks,tokens,D]`, and the scores that rank the blocks.
 
     In fp16, whose range holds neither the products nor the gradients' sums over a block, all
     that lies between the means and the output is in fp32.
@@ -34,7 +34,13 @@ def attend_between_means(
     if widened:
         rounded = products.detach().to(dtype) / root
         ranks = torch.where(rounded.isfinite() & (kv_sizes > 0), rounded, ranks)
-    return _Spread.apply(out, q.shape[3], dtype), ranks
+    return out, ranks
+
+
+def spread_like(per_block: Tensor, blocks: Tensor) -> Tensor:
+    """Each block's row for each of its tokens, in the shape and dtype of `blocks`."""
+    spread: Tensor = _Spread.apply(per_block, blocks.shape[3], blocks.dtype)
+    return spread
 
 
 def _block_sums(blocks: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from attn_dispatch.compat._block_maps import (
     heads_first,
     mismatch,
 )
-from attn_dispatch.compat._block_means import attend_between_means
+from attn_dispatch.compat._block_means import attend_between_means, spread_like
 from attn_dispatch.compat._video_tiles import MOST_TOKENS, VideoTiles, build_tables
 
 __all__ = [
@@ -154,6 +154,8 @@ def video_sparse_attn(
         q, k, v, chosen, kv_block_sizes=kv_sizes, block_size=tokens, allow_8bit=allow_8bit
     )
     fine = fine.unflatten(2, (-1, tokens))
+    # Spread last, so that its gradient shrinks to a row a block before `fine`'s backward allocates.
+    coarse = spread_like(coarse, fine)
     if compress_attn_weight is None:
         return torch.add(fine, coarse).flatten(2, 3)
     gate = _gate(compress_attn_weight, q).unflatten(2, (-1, tokens))

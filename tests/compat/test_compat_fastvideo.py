@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import attn_dispatch as ad
 from attn_dispatch.compat import fastvideo as ours
+from attn_dispatch.compat._block_means import _Spread
 from attn_dispatch.compat.fastvideo import VideoTiles
 
 FP32 = {"atol": 1e-4, "rtol": 1e-4}
@@ -267,6 +268,25 @@ def test_video_sparse_attn_bshd(tile, gate_heads, device, with_gradients):
     )
     assert results[0].is_contiguous()
     assert_close(results, expected, atol=1e-3, rtol=1e-4)
+
+
+def test_the_coarse_gradient_is_summed_before_the_attention_runs_backward(monkeypatch):
+    """Or else a tensor of the size of `q` would wait through it, on top of the peak."""
+    order = []
+
+    def watched(name, function):
+        def call(*args, **kwargs):
+            out = function(*args, **kwargs)
+            out.grad_fn.register_prehook(lambda _: order.append(name))
+            return out
+
+        return call
+
+    monkeypatch.setattr(ad, "block_sparse", watched("attention", ad.block_sparse))
+    monkeypatch.setattr(_Spread, "apply", watched("sum", _Spread.apply))
+    x, sizes = torch.randn(1, 1, 16, 8, requires_grad=True), torch.tensor([8, 8])
+    ours.video_sparse_attn(x, x, x, sizes, sizes, 1, 2, x).sum().backward()
+    assert order == ["sum", "attention"]
 
 
 @pytest.mark.parametrize("autocast", [False, True])
