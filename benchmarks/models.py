@@ -15,6 +15,7 @@ import shlex
 import statistics
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,12 +25,13 @@ from torch import Tensor
 
 import attn_dispatch as ad
 from attn_dispatch.bench import timing
-from attn_dispatch.bench.results import AUTO, Results, Row, Run
+from attn_dispatch.bench.results import AUTO, Results, Row, Run, load, merge
 from attn_dispatch.compat import fastvideo, floydnet
 
 Step = Callable[[], list[Tensor]]
 
 DEVICE = "cuda"
+PUBLISHED = Path(__file__).parent / "results/models.json"
 HEAD_SIZES = {"floydnet": 64, "fastvideo": 128}
 # The sides take short turns, so that a drifting clock or a busy host slows both.
 FEWEST_ROUNDS, TURN_SECONDS = 3, 0.1
@@ -203,13 +205,26 @@ def blank_results(command: str) -> Results:
     return Results(DEVICE, torch.cuda.get_device_name(), [run])
 
 
+def save(results: Results, output: Path | None) -> None:
+    """Without `output`, the published rows of this card's other workloads are kept."""
+    if output is None and PUBLISHED.exists():
+        earlier = load(PUBLISHED)
+        if earlier.device == results.device:
+            results = _without_idle_runs(merge([earlier, results]))
+    results.save(output or PUBLISHED)
+
+
+def _without_idle_runs(results: Results) -> Results:
+    used = sorted({row.run for row in results.rows})
+    rows = [replace(row, run=used.index(row.run)) for row in results.rows]
+    return replace(results, runs=[results.runs[index] for index in used], rows=rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--seconds", type=float, default=2.0, help="for each figure")
-    parser.add_argument(
-        "--output", type=Path, default=Path(__file__).parent / "results/models.json"
-    )
+    parser.add_argument("--output", type=Path, help="default: update results/models.json")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA GPU.")
@@ -220,7 +235,7 @@ def main() -> None:
         for race in WORKLOADS[workload]():
             theirs, ours = measure(workload, race, check(race), options.seconds)
             results.rows += [theirs, ours]
-            results.save(options.output)
+            save(results, options.output)
             assert theirs.ms and ours.ms
             print(
                 f"{race.model} {workload} {race.mode}: {ours.ms:.2f} ms, "

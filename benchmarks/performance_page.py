@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import fields
 from typing import NamedTuple
@@ -48,6 +49,7 @@ MODELS = {
 # Every shape has these, and they lead its description.
 SIZES = {"batch": "B", "heads": "H", "head_size": "D"}
 ALWAYS_SHOWN = {"n", "blocks", "top_k", "canvas", "tile", "windows", "grid", "kv_heads", "keys"}
+SLOW_HOST = 1.5
 
 
 class Duel(NamedTuple):
@@ -234,13 +236,20 @@ def _sections(devices: Sequence[Results]) -> Iterator[tuple[str, str, Table]]:
         "The host's cost",
         "Microseconds of CPU time for one eager forward whose choice is cached. Dispatch is what "
         "the call adds to allocating the outputs and launching the kernel by hand. These differ "
-        "two- to threefold between machines, and a CUDA graph removes them.",
+        "up to threefold between machines, and a CUDA graph removes them.",
         _host(cards[0]),
     )
 
 
+def _host_slowness(first: Results, card: Results) -> float:
+    """How many times as long an op that does nothing takes on the second machine."""
+    pairs = ((row, card.find(*row.key)) for row in first.rows if row.contender == wl.NO_OP)
+    ratios = [there.ms / here.ms for here, there in pairs if here.ms and there and there.ms]
+    return statistics.median(ratios or [1.0])
+
+
 def _other_card(first: Results, card: Results) -> str:
-    """Says so if its figures are of another version, or met fewer peers."""
+    """Says so if its figures are of another version, met fewer peers, or had a slow host."""
 
     def peers(results: Results) -> set[str]:
         timed = {row.contender for row in results.rows if row.ms}
@@ -251,6 +260,12 @@ def _other_card(first: Results, card: Results) -> str:
         text += f" Its figures are of version {theirs}."
     if absent := sorted(peers(first) - peers(card)):
         text += f" They lack `{'`, `'.join(absent)}`, so a ratio there can be too high."
+    if (slowness := _host_slowness(first, card)) > SLOW_HOST:
+        text += (
+            f" That machine's CPU takes {slowness:.1f} times as long over an op that does nothing."
+            " So there it is the CPU that sets the ratios of short eager steps, often in our"
+            " favour; the `-replayed` rows compare the kernels."
+        )
     return text
 
 

@@ -137,6 +137,12 @@ def test_the_page_says_when_another_card_ran_other_code_or_fewer_peers(report):
     assert "where that differs.\n" in report.pages([card, same])[report.PAGE]
 
 
+@pytest.mark.parametrize(("ms", "said"), [(0.12, False), (0.3, True)])
+def test_the_page_says_when_another_card_had_a_slow_host(ms, said, report):
+    cards = made_up(row("no-op", 0.1)), made_up(row("no-op", ms), device="Other")
+    assert (f"CPU takes {ms * 10:.1f} times as long" in report.pages(cards)[report.PAGE]) == said
+
+
 def test_a_near_miss_is_not_rounded_to_its_bar(report):
     rows = row("auto", 1.0, peak_bytes=1), row("floydnet", 1.3992, peak_bytes=8)
     page = report.render([made_up(*rows)])
